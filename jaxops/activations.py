@@ -1,0 +1,169 @@
+"""Elementwise activations."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import _arguments as check
+from jaxops._arguments import ArrayLike, Rule
+from jaxops._arrays import times
+from jaxops._autodiff import chain
+from jaxops._elementwise import elementwise
+from jaxops._logistic import negative_log_sigmoid, odds, sigmoid_slope, tail
+
+__all__ = ["elu", "log_sigmoid", "selu", "sigmoid", "silu", "softsign"]
+
+
+def _sigmoid_value(x: Array) -> Array:
+    return odds(x)[0] / (1 + tail(x))
+
+
+def _sigmoid_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, sigmoid_slope(x)),)
+
+
+_sigmoid = elementwise(_sigmoid_value, _sigmoid_backward)
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """The logistic function `y = 1 / (1 + exp(-x))`, with the backward rule `g·y·(1 - y)`.
+
+    The slope is computed from `x`, so it stays accurate where `y` has rounded to 1.
+
+    Examples:
+        >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.4g}")
+        2.061e-09
+    """
+    return _sigmoid(None, check.real("sigmoid", "x", x))
+
+
+def _log_sigmoid_value(x: Array) -> Array:
+    return -negative_log_sigmoid(x)
+
+
+def _log_sigmoid_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, odds(x)[1] / (1 + tail(x))),)
+
+
+_log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_backward)
+
+
+def log_sigmoid(x: ArrayLike) -> Array:
+    """`log(sigmoid(x))`, with the backward rule `g·sigmoid(-x)`.
+
+    Examples:
+        >>> print(*jax.value_and_grad(jaxops.log_sigmoid)(-200.0))
+        -200.0 1.0
+    """
+    return _log_sigmoid(None, check.real("log_sigmoid", "x", x))
+
+
+def _softsign_value(x: Array) -> Array:
+    x = jnp.clip(x, -1e30, 1e30)  # saturated long before; inf / inf would be NaN
+    return x / (1 + jnp.abs(x))
+
+
+def _softsign_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, jnp.square(1 / (1 + jnp.abs(x)))),)
+
+
+_softsign = elementwise(_softsign_value, _softsign_backward)
+
+
+def softsign(x: ArrayLike) -> Array:
+    """`y = x / (1 + |x|)`, with the backward rule `g·(1 - |y|)²`.
+
+    The slope is computed as `1 / (1 + |x|)²`, which does not cancel for large `x`.
+
+    Examples:
+        >>> print(jaxops.softsign([-jnp.inf, 1, 3]))
+        [-1.    0.5   0.75]
+    """
+    return _softsign(None, check.real("softsign", "x", x))
+
+
+def _elu_value(x: Array, alpha: Array | float, scale: Array | float) -> Array:
+    return jnp.where(x > 0, scale * x, scale * alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
+
+
+def _elu_backward(
+    g: Array, x: Array, alpha: Array | float, scale: Array | float
+) -> tuple[Array, Array, Array]:
+    left = jnp.where(x > 0, 0, x)
+    return (
+        chain(g, jnp.where(x > 0, scale, scale * alpha * jnp.exp(left))),
+        chain(g, scale * jnp.expm1(left)),
+        chain(g, _elu_value(x, alpha, 1.0)),
+    )
+
+
+_elu = elementwise(_elu_value, _elu_backward)
+
+
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> Array:
+    """The exponential linear unit: `scale·x` if `x > 0`, else `scale·alpha·(exp(x) - 1)`.
+
+    The slope is `scale` if `x > 0`, else `scale·alpha·exp(x)`; 0 takes the second branch.
+
+    Args:
+        x: The input.
+        alpha: The depth of the negative side. It broadcasts to `x` and may be learned.
+        scale: A factor on the result. It broadcasts to `x` and may be learned.
+
+    Examples:
+        >>> print(jax.grad(jaxops.elu)(0.0, alpha=0.5))
+        0.5
+    """
+    x = check.real("elu", "x", x)
+    alpha = check.fitting("elu", "alpha", alpha, check.shape_of(x))
+    scale = check.fitting("elu", "scale", scale, check.shape_of(x))
+    return _elu(None, x, alpha, scale)
+
+
+_SELU = (1.6732632423543772, 1.0507009873554805)
+_selu = elementwise(lambda x: _elu_value(x, *_SELU), lambda g, x: _elu_backward(g, x, *_SELU)[:1])
+
+
+def selu(x: ArrayLike) -> Array:
+    """The self-normalising `elu`, with `alpha = 1.67326…` and `scale = 1.05070…`.
+
+    Examples:
+        >>> print(jaxops.selu([-jnp.inf, 1]))
+        [-1.7581  1.0507]
+    """
+    return _selu(None, check.real("selu", "x", x))
+
+
+def _silu_value(x: Array, beta: Array, *, source: bool = False) -> Array:
+    z = times(beta, x)
+    return times(odds(z)[0], x) / (1 + tail(z))
+
+
+def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool = False) -> tuple[Array, Array]:
+    z = times(beta, x)
+    e = tail(z)
+    slope = (odds(z)[0] * (1 + e) + times(e, x if source else z)) / (1 + e * (2 + e))
+    return chain(g, slope), chain(g, times(times(sigmoid_slope(z), x), x))
+
+
+_silu = elementwise(_silu_value, _silu_backward)
+
+
+def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Array:
+    """`x·s` with `s = sigmoid(beta·x)`, also called swish.
+
+    The backward rule is `g·(s + beta·x·s·(1 - s))`. At -inf and inf the values are 0 and
+    inf, and the slopes 0 and 1.
+
+    Args:
+        x: The input.
+        beta: The sharpness. It broadcasts to `x` and may be learned.
+        rule: `"source"` gives DyNet's gradient for `x`, which omits `beta` from the second
+            term and so is right only for `beta = 1`.
+
+    Examples:
+        >>> print(jax.vmap(jax.grad(jaxops.silu))(jnp.array([-jnp.inf, 0, jnp.inf])))
+        [0.  0.5 1. ]
+    """
+    x = check.real("silu", "x", x)
+    beta = check.fitting("silu", "beta", beta, check.shape_of(x))
+    return _silu(None, x, beta, source=check.follows_source("silu", rule))

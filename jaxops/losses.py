@@ -1,0 +1,259 @@
+"""Losses that compare each prediction with one target."""
+
+from functools import partial
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import _arguments as check
+from jaxops._arguments import ArrayLike, Rule
+from jaxops._arrays import DType, float_type, times
+from jaxops._autodiff import chain
+from jaxops._elementwise import elementwise, gate
+from jaxops._logistic import log1p_tail, negative_log_sigmoid, odds, sigmoid_slope, tail
+from jaxops._reduction import Reduction, reduce_losses
+
+__all__ = ["binary_log_loss", "pairwise_rank_loss", "sigmoid_binary_cross_entropy", "sigmoid_loss"]
+
+_loss = partial(elementwise, data=2, loss=True)
+
+
+def _log_loss_value(p: Array, t: Array, *, dtype: DType, source: bool) -> Array:
+    pole = (p == 0) | (p == 1)
+    inside = jnp.where(pole, 0.5, p)
+    loss = chain(-t, jnp.log(inside)) + chain(t - 1, jnp.log1p(-inside))
+    cap = -jnp.log(jnp.finfo(p.dtype).tiny)
+    return jnp.where(pole & ~jnp.isnan(t), jnp.where(p == t, 0, cap), loss)
+
+
+def _off_the_poles(p: Array, dtype: DType) -> Array:
+    limits = jnp.finfo(dtype)
+    return jnp.where(p == 0, float(limits.tiny), jnp.where(p == 1, 1 - float(limits.eps), p))
+
+
+def _log_loss_slope(p: Array, t: Array, dtype: DType) -> Array:
+    q, steepest = _off_the_poles(p, dtype), 1 / float(jnp.finfo(dtype).tiny)
+    slope = jnp.clip((q - t) / (q * (1 - q)), -steepest, steepest)
+    return jnp.where((p == t) & ((p == 0) | (p == 1)), 0, slope)
+
+
+def _log_loss_backward(
+    g: Array, p: Array, t: Array, *, dtype: DType, source: bool
+) -> tuple[Array, Array]:
+    q = _off_the_poles(p, dtype)
+    target_slope = _log_loss_slope(t, p, dtype) if source else jnp.log1p(-q) - jnp.log(q)
+    return chain(g, _log_loss_slope(p, t, dtype)), chain(g, target_slope)
+
+
+_log_loss = _loss(_log_loss_value, _log_loss_backward)
+
+
+def binary_log_loss(
+    probs: ArrayLike,
+    targets: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    rule: Rule = "corrected",
+) -> Array:
+    """The log loss of probabilities: `-t·log(p) - (1 - t)·log(1 - p)`.
+
+    The slope for `p` is `(1 - t) / (1 - p) - t / p`, and for `t` it is `log((1 - p) / p)`.
+    With `tiny` and `eps` those of the dtype of `probs`:
+
+    - A hard target evaluates only its own term.
+    - `p = t = 0` and `p = t = 1` give loss 0, and gradient 0 for `p`.
+    - Any other target at `p = 0` or `p = 1` costs 87.33655 (708.39642 in float64).
+    - The backward reads `p = 0` as `tiny` and `p = 1` as `1 - eps`, and clips the slope to
+      `±1 / tiny`. A cotangent of 4 or more times that slope overflows.
+
+    Behind a saturated sigmoid any loss on probabilities has no gradient. If you have the
+    logits, use `sigmoid_binary_cross_entropy`.
+
+    Args:
+        probs: Probabilities in [0, 1].
+        targets: Hard or soft targets that broadcast to `probs`.
+        where: Selects the entries that count.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the selected entries.
+        rule: `"source"` gives DyNet's gradient for `targets`, which is the rule for `probs`
+            with its arguments swapped, and is not the derivative.
+
+    Examples:
+        >>> print(jaxops.binary_log_loss([1.0, 0.5, 0.0], 1))
+        [ 0.      0.6931 87.3365]
+    """
+    op = "binary_log_loss"
+    p = check.real(op, "probs", probs)
+    t = check.fitting(op, "targets", targets, check.shape_of(p))
+    mask = check.mask(op, where, check.shape_of(p))
+    losses = _log_loss(mask, p, t, dtype=float_type(p), source=check.follows_source(op, rule))
+    return reduce_losses(op, losses, mask, reduction)
+
+
+def _binary_entropy_value(x: Array, t: Array, w: Array) -> Array:
+    return times(jnp.where(x >= 0, 1 - t, -w * t), x) + (w * t + (1 - t)) * log1p_tail(x)
+
+
+def _binary_entropy_backward(g: Array, x: Array, t: Array, w: Array) -> tuple[Array, Array, Array]:
+    up, down = odds(x)
+    return (
+        chain(g, ((1 - t) * up - w * t * down) / (1 + tail(x))),
+        chain(g, (w - 1) * log1p_tail(x) - times(jnp.where(x >= 0, 1, w), x)),
+        chain(g, times(t, negative_log_sigmoid(x))),
+    )
+
+
+_binary_entropy = _loss(_binary_entropy_value, _binary_entropy_backward)
+
+
+def sigmoid_binary_cross_entropy(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    pos_weight: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    reduction: Reduction = "none",
+) -> Array:
+    """The log loss from logits: `pos_weight·t·softplus(-x) + (1 - t)·softplus(x)`.
+
+    With `s = sigmoid(x)`, the slope is `(1 - t)·s - pos_weight·t·(1 - s)`. An infinite logit
+    on the side of its hard target gives loss 0 and gradient 0.
+
+    Args:
+        logits: The log-odds.
+        targets: Hard or soft targets that broadcast to `logits`.
+        pos_weight: The weight of the positive term, which broadcasts to `logits`.
+        where: Selects the entries that count.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the selected entries.
+
+    Examples:
+        >>> print(jaxops.sigmoid_binary_cross_entropy([jnp.inf, 0, -100], 1))
+        [  0.       0.6931 100.    ]
+    """
+    op = "sigmoid_binary_cross_entropy"
+    x = check.real(op, "logits", logits)
+    t = check.fitting(op, "targets", targets, check.shape_of(x))
+    w = check.fitting(op, "pos_weight", 1 if pos_weight is None else pos_weight, check.shape_of(x))
+    mask = check.mask(op, where, check.shape_of(x))
+    return reduce_losses(op, _binary_entropy(mask, x, t, w), mask, reduction)
+
+
+def _miss(x: Array, t: Array, one_hot: bool) -> Array:
+    """`t - sigmoid(x)`, measured from the nearer end of the sigmoid."""
+    e = tail(x)
+    miss = jnp.where(x >= 0, t - 1, t) + jnp.where(x >= 0, e, -e) / (1 + e)
+    return times((t >= 1).astype(x.dtype), miss) if one_hot else miss
+
+
+def _squared_error_value(x: Array, t: Array, *, one_hot: bool) -> Array:
+    miss = _miss(x, t, one_hot)
+    return 0.5 * miss * miss
+
+
+def _squared_error_backward(g: Array, x: Array, t: Array, *, one_hot: bool) -> tuple[Array, Array]:
+    miss = _miss(x, t, one_hot)
+    return chain(g, -miss * sigmoid_slope(x)), chain(g, miss)
+
+
+def _one_sided_entropy_value(x: Array, t: Array) -> Array:
+    return times(t, negative_log_sigmoid(x))
+
+
+def _one_sided_entropy_backward(g: Array, x: Array, t: Array) -> tuple[Array, Array]:
+    return chain(g, -t * odds(x)[1] / (1 + tail(x))), chain(g, negative_log_sigmoid(x))
+
+
+_squared_error = _loss(_squared_error_value, _squared_error_backward)
+_SIGMOID_LOSSES = {
+    "squared_error": partial(_squared_error, one_hot=False),
+    "cross_entropy": _loss(_one_sided_entropy_value, _one_sided_entropy_backward),
+    "one_hot_error": partial(_squared_error, one_hot=True),
+}
+
+
+def sigmoid_loss(
+    logits: ArrayLike,
+    targets: ArrayLike,
+    *,
+    loss: Literal["squared_error", "cross_entropy", "one_hot_error"],
+    where: ArrayLike | None = None,
+    reduction: Reduction = "none",
+) -> Array:
+    """A sigmoid, `s = sigmoid(x)`, fused with one of NiuTensor's losses.
+
+    | `loss` | value | slope for `x` |
+    |---|---|---|
+    | `"squared_error"` | `(t - s)² / 2` | `(s - t)·s·(1 - s)` |
+    | `"cross_entropy"` | `-t·log(s)` | `-t·(1 - s)` |
+    | `"one_hot_error"` | the squared error where `t >= 1`, else 0 | likewise |
+
+    `"cross_entropy"` has no term for the negative class. For the usual binary cross
+    entropy, use `sigmoid_binary_cross_entropy`.
+
+    Args:
+        logits: The input of the sigmoid.
+        targets: Targets of exactly the shape of `logits`.
+        loss: The loss, from the table.
+        where: Selects the entries that count.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the selected entries.
+
+    Examples:
+        >>> print(jaxops.sigmoid_loss([-100, 0], [1, 0], loss="cross_entropy"))
+        [100.   0.]
+    """
+    op = "sigmoid_loss"
+    fused = _SIGMOID_LOSSES[check.option(op, "loss", loss, _SIGMOID_LOSSES)]
+    x, t = check.real(op, "logits", logits), check.real(op, "targets", targets)
+    if check.shape_of(t) != check.shape_of(x):
+        raise ValueError(
+            f"{op}: `targets` must have the shape of `logits`, {check.shape_of(x)}, "
+            f"got {check.shape_of(t)}"
+        )
+    mask = check.mask(op, where, check.shape_of(x))
+    return reduce_losses(op, fused(mask, x, t), mask, reduction)
+
+
+def _rank_value(a: Array, b: Array, margin: Array) -> Array:
+    shortfall = margin + (b - a)  # in this order large scores do not swallow the margin
+    return jnp.where(shortfall <= 0, 0, shortfall)
+
+
+def _rank_backward(g: Array, a: Array, b: Array, margin: Array) -> tuple[Array, Array, Array]:
+    loss = _rank_value(a, b, margin)
+    active = gate(g, loss > 0, loss == 0)
+    return -active, active, active
+
+
+_rank = _loss(_rank_value, _rank_backward)
+
+
+def pairwise_rank_loss(
+    positive: ArrayLike,
+    negative: ArrayLike,
+    margin: ArrayLike = 1.0,
+    *,
+    where: ArrayLike | None = None,
+    reduction: Reduction = "none",
+) -> Array:
+    """The hinge on two scores: `max(0, margin - positive + negative)`.
+
+    Where the loss is above 0 the slopes are -1 for `positive`, and 1 for `negative` and
+    `margin`. Exactly at the margin they are 0.
+
+    Args:
+        positive: The scores that should be higher. For distances, pass their negatives.
+        negative: The scores that should be lower; the two broadcast against each other.
+        margin: The lead that costs nothing. It broadcasts to the loss and may be learned.
+        where: Selects the pairs that count.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the selected pairs.
+
+    Examples:
+        >>> print(jaxops.pairwise_rank_loss([3.0, 1.5, 0.0], 1.0))
+        [0.  0.5 2. ]
+    """
+    op = "pairwise_rank_loss"
+    a, b, shape = check.pair(op, positive, negative, ("positive", "negative"))
+    margin = check.fitting(op, "margin", margin, shape)
+    mask = check.mask(op, where, shape)
+    return reduce_losses(op, _rank(mask, a, b, margin), mask, reduction)
