@@ -169,6 +169,12 @@ def axes(op: str, axis: Any, ndim: int) -> Axes:
     return tuple(found)
 
 
+def class_axis(op: str, axis: Any, shape: Shape) -> tuple[int, Shape]:
+    """The axis of the classes in logits of `shape`, and the shape of the examples."""
+    index = one_axis(op, "axis", axis, len(shape))
+    return index, shape[:index] + shape[index + 1 :]
+
+
 def flag(op: str, name: str, value: Any) -> bool:
     """A static boolean."""
     if not isinstance(value, int | np.bool_):

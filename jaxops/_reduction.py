@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops import _arguments as check
-from jaxops._arrays import masked, ratio
+from jaxops._arrays import masked, ratio, with_rank
 from jaxops._autodiff import compiled
 
 Reduction = Literal["none", "sum", "mean"]
@@ -17,19 +17,24 @@ def check_reduction(op: str, reduction: Any) -> str:
     return check.option(op, "reduction", reduction, get_args(Reduction))
 
 
-def mean_factor(weights: Array, where: Array | None) -> Array:
-    """One over the sum of the selected weights, or 0 if nothing is selected."""
-    return ratio(1.0, masked(weights, where).sum())
+def mean_factor(losses: Array, where: Array | None, weights: Array | None = None) -> Array:
+    """One over the number (or the weight) of the selected losses, or 0 if there are none."""
+    shares = jnp.ones_like(losses)
+    if weights is not None:
+        shares *= with_rank(weights, losses.ndim)
+    return ratio(1.0, masked(shares, where).sum())
 
 
 @compiled
-def _mean(losses: Array, where: Array | None) -> Array:
+def _mean(losses: Array, where: Array | None, weights: Array | None) -> Array:
     # Scaled before the sum, which could overflow where the mean does not.
-    return (losses * mean_factor(jnp.ones_like(losses), where)).sum()
+    return (losses * mean_factor(losses, where, weights)).sum()
 
 
-def reduce_losses(op: str, losses: Array, where: Array | None, reduction: Any) -> Array:
-    """Reduces losses that are already 0 where the mask excludes them."""
+def reduce_losses(
+    op: str, losses: Array, where: Array | None, reduction: Any, weights: Array | None = None
+) -> Array:
+    """Reduces losses that are already weighted, and 0 where the mask excludes them."""
     if check_reduction(op, reduction) == "none":
         return losses
-    return losses.sum() if reduction == "sum" else _mean(losses, where)
+    return losses.sum() if reduction == "sum" else _mean(losses, where, weights)

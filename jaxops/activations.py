@@ -10,7 +10,7 @@ from jaxops._autodiff import chain
 from jaxops._elementwise import elementwise
 from jaxops._logistic import negative_log_sigmoid, odds, sigmoid_slope, tail
 
-__all__ = ["elu", "log_sigmoid", "selu", "sigmoid", "silu", "softsign"]
+__all__ = ["elu", "log_sigmoid", "selu", "sigmoid", "silu", "softsign", "swiglu"]
 
 
 def _sigmoid_value(x: Array) -> Array:
@@ -138,11 +138,15 @@ def _silu_value(x: Array, beta: Array, *, source: bool = False) -> Array:
     return times(odds(z)[0], x) / (1 + tail(z))
 
 
-def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool = False) -> tuple[Array, Array]:
+def _silu_slopes(x: Array, beta: Array, source: bool = False) -> tuple[Array, Array]:
     z = times(beta, x)
     e = tail(z)
     slope = (odds(z)[0] * (1 + e) + times(e, x if source else z)) / (1 + e * (2 + e))
-    return chain(g, slope), chain(g, times(times(sigmoid_slope(z), x), x))
+    return slope, times(times(sigmoid_slope(z), x), x)
+
+
+def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool) -> list[Array]:
+    return [chain(g, slope) for slope in _silu_slopes(x, beta, source)]
 
 
 _silu = elementwise(_silu_value, _silu_backward)
@@ -167,3 +171,31 @@ def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Ar
     x = check.real("silu", "x", x)
     beta = check.fitting("silu", "beta", beta, check.shape_of(x))
     return _silu(None, x, beta, source=check.follows_source("silu", rule))
+
+
+def _swiglu_value(gate: Array, up: Array, beta: Array) -> Array:
+    return _silu_value(gate, beta) * up
+
+
+def _swiglu_backward(g: Array, gate: Array, up: Array, beta: Array) -> tuple[Array, Array, Array]:
+    gate_slope, beta_slope = _silu_slopes(gate, beta)
+    return chain(g, gate_slope * up), chain(g, _silu_value(gate, beta)), chain(g, beta_slope * up)
+
+
+_swiglu = elementwise(_swiglu_value, _swiglu_backward, data=2)
+
+
+def swiglu(gate: ArrayLike, up: ArrayLike, beta: ArrayLike = 1.0) -> Array:
+    """The gated unit `silu(gate, beta)·up`. Its backward keeps only the inputs.
+
+    Args:
+        gate: The input of the activation.
+        up: The values that it gates; the two broadcast against each other.
+        beta: The sharpness. It broadcasts to the result and may be learned.
+
+    Examples:
+        >>> print(jaxops.swiglu([-jnp.inf, 0, 20], [5, 5, 5]))
+        [  0.   0. 100.]
+    """
+    gate, up, shape = check.pair("swiglu", gate, up, ("gate", "up"))
+    return _swiglu(None, gate, up, check.fitting("swiglu", "beta", beta, shape))

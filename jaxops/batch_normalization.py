@@ -1,16 +1,36 @@
 """Batch normalisation: in training, at inference, and folded into the layer before it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
-from jaxops._arrays import along, float_type, other_axes, reread, wide_type, widen
-from jaxops._autodiff import differentiable
+from jaxops._arrays import along, float_type, masked, other_axes, ratio, reread, wide_type, widen
+from jaxops._autodiff import compiled, differentiable
+from jaxops._moments import Center, count, deviations, find_center, inverse_spread, mean_square
+from jaxops._sharding import AxisName, sum_across
 
-__all__ = ["batch_norm_inference"]
+__all__ = [
+    "BatchStats",
+    "batch_norm",
+    "batch_norm_inference",
+    "fold_batch_norm",
+    "update_running_stats",
+]
+
+
+class BatchStats(NamedTuple):
+    """The statistics of a batch: one entry for each channel, in float32 at least."""
+
+    mean: Array
+    """The mean of the selected entries, or 0 if there are none."""
+    variance: Array
+    """Their biased variance, or 0 if there are none."""
+    count: Array  # type: ignore[assignment]  # hides tuple.count
+    """Their number."""
 
 
 def _per_channel(op: str, shape: check.Shape, axis_name: str, axis: int, **given: Any) -> list[Any]:
@@ -90,3 +110,207 @@ def batch_norm_inference(
         op, shape, "channel_axis", axis, scale=scale, bias=bias, mean=mean, variance=variance
     )
     return _inference(x, *vectors, check.scalar(op, "epsilon", epsilon, 0), axis=axis)
+
+
+_Saved = tuple[Center, Array, Array]
+
+
+def _training_value(
+    where: Array | None, x: Array, *vectors: Array, axis: int, axis_name: AxisName
+) -> tuple[tuple[Array, BatchStats], _Saved]:
+    scale, bias, epsilon = _spread(x, axis, *vectors)
+    batch = other_axes((axis,), x.ndim)
+    n = count(x, where, batch, axis_name)
+    center = find_center(x, where, batch, n, axis_name)
+    variance = mean_square(x, where, center, batch, n, axis_name)
+    inverse = inverse_spread(variance, epsilon)
+    data, mean, gain = reread((x, center, scale * inverse))
+    y = masked(deviations(data, where, mean) * gain + bias, where)
+    stats = (center.pivot + center.offset, variance, n + jnp.zeros_like(variance))
+    outputs = y.astype(float_type(x)), BatchStats(*(lax.squeeze(s, batch) for s in stats))
+    return outputs, (center, inverse, n)
+
+
+def _training_backward(
+    gs: tuple[Array, BatchStats],
+    saved: _Saved,
+    where: Array | None,
+    x: Array,
+    *vectors: Array,
+    axis: int,
+    axis_name: AxisName,
+) -> list[Array | None]:
+    (g, _), (center, inverse, n) = gs, saved
+    batch, gain = other_axes((axis,), x.ndim), _spread(x, axis, *vectors)[0] * inverse
+    dbias = masked(widen(reread(g)), where).sum(batch, keepdims=True)
+    g2, x2, center2 = reread((g, x, center))
+    dscale = (masked(widen(g2), where) * deviations(x2, where, center2)).sum(batch, keepdims=True)
+    dscale *= inverse
+    mean_g, mean_gx = (sum_across(total, axis_name) * ratio(1.0, n) for total in (dbias, dscale))
+    dx = (widen(g) - mean_g - deviations(x, where, center) * (inverse * mean_gx)) * gain
+    per_channel = (dscale, dbias, -0.5 * dscale * gain * inverse)
+    return [None, masked(dx, where), *(lax.squeeze(c, batch) for c in per_channel)]
+
+
+_training = differentiable(_training_value, _training_backward)
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: ArrayLike = 1e-5,
+    channel_axis: int = 1,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> tuple[Array, BatchStats]:
+    """Normalises each channel with the mean and the biased variance of this batch.
+
+    With `r = 1 / √(variance + epsilon)` and `z = (x - mean)·r`, the value is
+    `z·scale + bias` and the backward rule is `scale·r·(g - mean(g) - z·mean(g·z))`.
+
+    Args:
+        x: The input, of any rank.
+        scale: One factor for each channel, or `None` for 1.
+        bias: One offset for each channel, or `None` for 0.
+        epsilon: Added to the variance.
+        channel_axis: The axis of `x` that holds the channels: 1 for NCHW, -1 for NHWC.
+        where: Selects the entries that count. The others come out as 0.
+        axis_name: An axis of `shard_map` or `vmap` over which the batch continues.
+
+    Returns:
+        The normalised array, and the statistics for `update_running_stats`, which carry no
+            gradient.
+
+    Examples:
+        >>> y, stats = jaxops.batch_norm([[9999.0], [10000.0], [10001.0]])
+        >>> print(y[:, 0], stats.mean, stats.variance)
+        [-1.2247  0.      1.2247] [10000.] [0.6667]
+    """
+    op = "batch_norm"
+    x = check.real(op, "x", x)
+    shape = check.shape_of(x)
+    axis = check.one_axis(op, "channel_axis", channel_axis, len(shape))
+    y, stats = _training(
+        check.mask(op, where, shape),
+        x,
+        *_per_channel(op, shape, "channel_axis", axis, scale=scale, bias=bias),
+        check.scalar(op, "epsilon", epsilon, 0),
+        axis=axis,
+        axis_name=check.named_axis(op, "axis_name", axis_name),
+    )
+    return y, lax.stop_gradient(stats)
+
+
+@compiled
+def _running(mean: Array, variance: Array, *rest: Array) -> tuple[Array, Array]:
+    dtype = wide_type(mean, variance)
+    batch_mean, batch_variance, n, decay, ddof = (x.astype(dtype) for x in rest)
+
+    def blend(old: Array, new: Array, skip: Array) -> Array:
+        mixed = decay * old.astype(dtype) + (1 - decay) * jnp.where(skip, 0, new)
+        return jnp.where(skip, old.astype(dtype), mixed).astype(float_type(old))
+
+    corrected = batch_variance * ratio(n, n - ddof)
+    return blend(mean, batch_mean, n == 0), blend(variance, corrected, (n == 0) | (n <= ddof))
+
+
+def update_running_stats(
+    mean: ArrayLike,
+    variance: ArrayLike,
+    stats: BatchStats,
+    *,
+    decay: ArrayLike = 0.99,
+    ddof: ArrayLike = 0,
+) -> tuple[Array, Array]:
+    """Moves running statistics towards those of a batch: `decay·old + (1 - decay)·new`.
+
+    A channel with nothing selected keeps its mean and variance, and one with a count of at
+    most `ddof` keeps its variance. Hold running statistics in float32: in half precision a
+    step of 1% can round away.
+
+    Args:
+        mean: The running mean.
+        variance: The running variance.
+        stats: The second result of `batch_norm`.
+        decay: Flax's `momentum`, and one minus PyTorch's.
+        ddof: 0 averages the biased variance, as Flax does; 1 the unbiased, as PyTorch does.
+
+    Returns:
+        The new mean and variance.
+
+    Examples:
+        >>> _, stats = jaxops.batch_norm([[1.0], [3.0]])
+        >>> print(*jaxops.update_running_stats([0], [1], stats, decay=0.9, ddof=1))
+        [0.2] [1.1]
+    """
+    op = "update_running_stats"
+    if not isinstance(stats, tuple | list) or len(stats) != 3:
+        raise TypeError(
+            f"{op}: `stats` must be the (mean, variance, count) that batch_norm returns, "
+            f"got {stats!r:.60}"
+        )
+    shape = check.shape_of(check.real(op, "stats.mean", stats[0]))
+    names = ("mean", "variance", "stats.mean", "stats.variance", "stats.count")
+    vectors = [
+        check.parameter(op, name, value, shape, "that of `stats.mean`")
+        for name, value in zip(names, (mean, variance, *stats), strict=True)
+    ]
+    return _running(
+        *vectors, check.scalar(op, "decay", decay, 0, 1), check.scalar(op, "ddof", ddof)
+    )
+
+
+@compiled
+def _fold(kernel: Array, *vectors: Array, axis: int) -> tuple[Array, Array]:
+    def fold(kernel: Array, *vectors: Array) -> tuple[Array, Array]:
+        kernel_bias, scale, bias, mean, variance, epsilon = _spread(kernel, axis, *vectors)
+        gain = scale * lax.rsqrt(variance + epsilon)
+        shift = lax.squeeze((kernel_bias - mean) * gain + bias, other_axes((axis,), kernel.ndim))
+        shift = jnp.broadcast_to(shift, kernel.shape[axis : axis + 1])
+        return (widen(kernel) * gain).astype(float_type(kernel)), shift.astype(float_type(kernel))
+
+    return jax.checkpoint(fold, prevent_cse=False)(kernel, *vectors)  # keeps no widened kernel
+
+
+def fold_batch_norm(
+    kernel: ArrayLike,
+    kernel_bias: ArrayLike | None,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    mean: ArrayLike,
+    variance: ArrayLike,
+    *,
+    epsilon: ArrayLike = 1e-5,
+    out_axis: int = -1,
+) -> tuple[Array, Array]:
+    """Merges `batch_norm_inference` into the convolution or dense layer before it.
+
+    With `k = scale / √(variance + epsilon)`, the new kernel is `kernel·k` and the new bias is
+    `(kernel_bias - mean)·k + bias`, computed in float32 at least.
+
+    Args:
+        kernel: The layer's weights.
+        kernel_bias: The layer's bias, or `None`.
+        scale: The batch norm's scale, or `None`.
+        bias: The batch norm's bias, or `None`.
+        mean: Its running mean.
+        variance: Its running variance.
+        epsilon: Its epsilon.
+        out_axis: The kernel's axis of output channels: -1 for Flax, 0 for PyTorch and Equinox.
+
+    Returns:
+        The new kernel and bias, both in the kernel's dtype.
+
+    Examples:
+        >>> print(*jaxops.fold_batch_norm([[6.0]], None, [1], [5], [2], [4], epsilon=0))
+        [[3.]] [4.]
+    """
+    op = "fold_batch_norm"
+    kernel = check.real(op, "kernel", kernel)
+    shape = check.shape_of(kernel)
+    axis = check.one_axis(op, "out_axis", out_axis, len(shape))
+    given = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
+    vectors = _per_channel(op, shape, "out_axis", axis, kernel_bias=kernel_bias, **given)
+    return _fold(kernel, *vectors, check.scalar(op, "epsilon", epsilon, 0), axis=axis)

@@ -1,5 +1,6 @@
 """Ops on whole pytrees of parameters and gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,12 +9,12 @@ from jax import Array
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
-from jaxops._arrays import Axes, float_type, reread, times, wide_type
+from jaxops._arrays import float_type, reread, times, wide_type
 from jaxops._autodiff import chain, differentiable
 from jaxops._elementwise import elementwise
-from jaxops._length import Length, finite, measure
+from jaxops._length import Length, Stretch, finite, measure
 
-__all__ = ["l2_sgd_update"]
+__all__ = ["clip_by_global_norm", "global_norm", "l2_sgd_update"]
 
 
 def _step_value(x: Array, grad: Array, rate: Array, decay: Array) -> Array:
@@ -73,3 +74,84 @@ def l2_sgd_update(
         step(jax.tree_util.keystr(path), x, grad)
         for (path, x), grad in zip(found, matching, strict=True)
     )
+
+
+def _tree_length(leaves: Sequence[Array], *, saturate: bool = False) -> Length:
+    dtype = wide_type(*leaves)
+
+    def sum_of_squares(stretch: Stretch) -> Array:
+        sums = (jnp.square(stretch(reread(x).astype(dtype))).sum() for x in leaves)
+        return sum(sums, jnp.zeros((), dtype))
+
+    return measure(sum_of_squares, saturate=saturate)
+
+
+def _global_norm_value(*leaves: Array) -> tuple[Array, Length]:
+    length = _tree_length(leaves)
+    return length.value, length
+
+
+def _global_norm_backward(g: Array, length: Length, *leaves: Array) -> list[Array]:
+    return [chain(g, length.divide(x.astype(g.dtype))) for x in leaves]
+
+
+_global_norm = differentiable(_global_norm_value, _global_norm_backward)
+
+
+def global_norm(tree: Any) -> Array:
+    """The `l2_norm` of all the leaves of a pytree together, in float32 at least.
+
+    Examples:
+        >>> print(jaxops.global_norm({"w": jnp.float16([300, 400]), "b": jnp.float16(1200)}))
+        1300.0
+    """
+    return _global_norm(*check.leaves("global_norm", "tree", tree)[0])
+
+
+def _clip_value(limit: Array, *leaves: Array) -> tuple[list[Array], Length]:
+    length = _tree_length(leaves, saturate=True)
+    dtype = length.scaled.dtype
+    limit = limit.astype(dtype)
+
+    def clip(x: Array) -> Array:
+        return jnp.where(length.value <= limit, x, length.divide(finite(x)) * limit)
+
+    return [clip(x.astype(dtype)).astype(float_type(x)) for x in leaves], length
+
+
+def _clip_backward(gs: list[Array], length: Length, limit: Array, *leaves: Array) -> list[Array]:
+    dtype = length.scaled.dtype
+    kept = length.value <= limit.astype(dtype)
+    limit = jnp.where(kept, 0, limit.astype(dtype))  # it may be inf
+    pairs = [
+        (g.astype(dtype), length.divide(finite(x.astype(dtype))))
+        for g, x in zip(gs, leaves, strict=True)
+    ]
+    radial = sum(((g * unit).sum() for g, unit in pairs), jnp.zeros_like(limit))
+    return [
+        jnp.where(kept, 0, radial),
+        *(jnp.where(kept, g, length.divide(g - unit * radial) * limit) for g, unit in pairs),
+    ]
+
+
+_clip = differentiable(_clip_value, _clip_backward)
+
+
+def clip_by_global_norm(tree: Any, max_norm: ArrayLike) -> Any:
+    """Scales a pytree down, if need be, so that its `global_norm` is at most `max_norm`.
+
+    A tree within the limit comes back unchanged, and each leaf keeps its dtype. A NaN spreads
+    to every leaf. An infinite entry takes the whole direction and comes out finite, so check
+    for overflow under loss scaling before you clip.
+
+    Args:
+        tree: A pytree, usually of gradients.
+        max_norm: The largest norm that passes unchanged.
+
+    Examples:
+        >>> print(jaxops.clip_by_global_norm(jnp.float16([300, 400]), 1.0))
+        [0.6 0.8]
+    """
+    op = "clip_by_global_norm"
+    leaves, structure = check.leaves(op, "tree", tree)
+    return structure.unflatten(_clip(check.scalar(op, "max_norm", max_norm, 0), *leaves))

@@ -1,0 +1,120 @@
+"""The terms of `linear_cross_entropy`, over slices of the vocabulary.
+
+This form takes any cotangent and never moves a token, so it also serves meshes and symbolic
+batches. Its price is a fourth matrix product: the backward computes the logits again.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._arrays import masked, with_rank
+from jaxops._autodiff import differentiable
+from jaxops._class_terms import Tally, Terms, logits_cotangent, merge, rebase, tally, terms
+from jaxops._projection import Projection, project, project_backward
+from jaxops._sharding import AxisName, max_across, sum_across
+
+
+def _chunk(p: Projection, index: Array, size: int) -> tuple[Projection, Array, Array]:
+    """A chunk's operands, its first class, and which of its classes no earlier chunk had.
+
+    The last chunk overlaps the one before, because padding would copy the kernel.
+    """
+    start = jnp.minimum(index * size, p.kernel.shape[1] - size)
+    kernel = lax.dynamic_slice_in_dim(p.kernel, start, size, axis=1)
+    bias = None if p.bias is None else lax.dynamic_slice_in_dim(p.bias, start, size)
+    fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
+    return p._replace(kernel=kernel, bias=bias), start, fresh
+
+
+def _chunk_logits(
+    p: Projection, labels: Array, index: Array, size: int
+) -> tuple[Projection, Array, Array, Array, Array]:
+    part, start, fresh = _chunk(p, index, size)
+    x, raw = project(part)
+    if p.kernel.shape[1] % size:
+        x = masked(x, fresh, -jnp.inf)
+    return part, start, x, raw, jnp.where(labels >= index * size, labels - start, -1)
+
+
+def _operands(
+    where: Array | None, labels: Array, arrays: tuple[Any, ...], size: int, axis_name: AxisName
+) -> tuple[Projection, Array, Array]:
+    """The projection with masked tokens zeroed, this device's labels, and the chunks' numbers."""
+    p = Projection(*arrays)
+    classes = p.kernel.shape[1]
+    labels = with_rank(labels[..., None], p.hidden.ndim)
+    if axis_name is not None:
+        labels -= lax.axis_index(axis_name).astype(labels.dtype) * classes
+    hidden = masked(p.hidden, None if where is None else where[..., None])
+    return p._replace(hidden=hidden), labels, jnp.arange(-(-classes // size), dtype=labels.dtype)
+
+
+def _merge_devices(part: Tally, labels: Array, classes: int, axis_name: AxisName) -> Tally:
+    part = rebase(part, max_across(part.top, axis_name))
+    picked = jnp.where((labels >= 0) & (labels < classes), part.picked, 0)
+    return Tally(part.top, *lax.psum((part.others, picked, part.smoothing), axis_name))
+
+
+def _value(
+    where: Array | None, labels: Array, *arrays: Any, size: int, smooth: bool, axis_name: AxisName
+) -> tuple[Terms, Tally]:
+    p, labels, chunks = _operands(where, labels, arrays, size, axis_name)
+
+    @jax.checkpoint  # or second derivatives would keep every logit
+    def add_chunk(so_far: Tally, index: Array) -> tuple[Tally, None]:
+        _, _, x, _, local = _chunk_logits(p, labels, index, size)
+        return merge(so_far, tally(x, local, None, smooth)), None
+
+    no_logits = jnp.zeros_like(p.hidden, p.dtype)[..., :0]
+    whole, _ = lax.scan(add_chunk, tally(no_logits, labels, None, smooth), chunks)
+    if axis_name is not None:
+        whole = _merge_devices(whole, labels, p.kernel.shape[1], axis_name)
+    return jax.tree.map(lambda term: term[..., 0], terms(whole)), whole
+
+
+def _add_at(total: Array, update: Array, start: Array) -> Array:
+    axis = total.ndim - 1
+    current = lax.dynamic_slice_in_dim(total, start, update.shape[axis], axis)
+    return lax.dynamic_update_slice_in_dim(total, current + update, start, axis)
+
+
+def _backward(
+    g: Terms,
+    whole: Tally,
+    where: Array | None,
+    labels: Array,
+    *arrays: Any,
+    size: int,
+    smooth: bool,
+    axis_name: AxisName,
+) -> tuple[Array | None, ...]:
+    p, labels, chunks = _operands(where, labels, arrays, size, axis_name)
+    g = jax.tree.map(lambda c: c[..., None], g)
+    if axis_name is not None:
+        # What a replicated cotangent means depends on `check_vma`; JAX's own transpose knows.
+        local = jnp.zeros_like(p.hidden, p.dtype, shape=g.surprise.shape)
+        spread = jax.linear_transpose(lambda x: sum_across(x, axis_name), local)
+        g = jax.tree.map(lambda c: spread(c)[0], g)
+    # A token without a cotangent must not bring its NaN into the kernel's gradient.
+    idle = (g.surprise == 0) & (g.uniform == 0) & (g.logsumexp == 0)
+    p = p._replace(hidden=jnp.where(idle & ~jnp.isfinite(p.hidden), 0, p.hidden))
+
+    @jax.checkpoint
+    def add_chunk(total: Projection, index: Array) -> tuple[Projection, None]:
+        part, start, x, raw, local = _chunk_logits(p, labels, index, size)
+        d = project_backward(logits_cotangent(g, whole, x, local, None), raw, part)
+        return Projection(
+            total.hidden + d.hidden,
+            _add_at(total.kernel, d.kernel, start),
+            jax.tree.map(lambda a, b: _add_at(a, b, start), total.bias, d.bias),
+            jax.tree.map(jnp.add, total.softcap, d.softcap),
+        ), None
+
+    total, _ = lax.scan(add_chunk, jax.tree.map(lambda x: jnp.zeros_like(x, p.dtype), p), chunks)
+    return None, None, masked(total.hidden, None if where is None else where[..., None]), *total[1:]
+
+
+chunked_terms = differentiable(_value, _backward)
