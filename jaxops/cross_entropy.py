@@ -101,8 +101,8 @@ def _soft_backward(
     dx -= chain(push, targets * vector)
     log_p = Normalizer(whole.top, whole.total).log_probs(x)
     dtargets, dweights = chain(push, times(vector, -log_p)), chain(push, times(targets, -log_p))
-    if smooth:
-        dweights += _uniform_cotangent(g, whole, x)
+    if (through_smoothing := _uniform_cotangent(g, whole, x)) is not None:
+        dweights += through_smoothing
     return None, jnp.moveaxis(dx, -1, axis), jnp.moveaxis(dtargets, -1, axis), dweights
 
 
@@ -123,6 +123,7 @@ def _cross_entropy(
     reduction: str,
 ) -> Array:
     dtype, soft = wide_type(x), labels.ndim == x.ndim
+    weights = None if weights is None else weights.astype(dtype)  # two gradients, one rounding
     rule = _soft_terms if soft else _index_terms
     found = rule(where, x, labels, weights, axis=axis, smooth=smooth)
     weight = jnp.ones((), dtype) if soft else label_weights(labels, x.shape[axis], dtype, weights)

@@ -10,6 +10,7 @@ from jaxops._arrays import (
     drop_axes,
     float_type,
     masked,
+    ratio,
     reread,
     restore_axes,
     wide_type,
@@ -42,9 +43,10 @@ def _normalize_backward(
     g: Array, length: Length, where: Array | None, x: Array, *, axes: Axes
 ) -> tuple[None, Array]:
     g2, x2, length2 = reread((g, x, length))
-    radial = (masked(widen(g2), where) * _unit(x2, where, length2)).sum(axes, keepdims=True)
+    radial = chain(masked(widen(g2), where), _unit(x2, where, length2)).sum(axes, keepdims=True)
     x, length = reread((x, length), radial)
-    return None, masked(length.divide(widen(g) - _unit(x, where, length) * radial), where)
+    across = widen(g) - chain(radial, _unit(x, where, length))
+    return None, masked(chain(across * length.factor, ratio(1.0, length.scaled)), where)
 
 
 _normalize = differentiable(_normalize_value, _normalize_backward)
@@ -80,7 +82,9 @@ def _broadcast(a: Array, b: Array) -> tuple[Array, Array]:
     if wide_type(a) != wide_type(b):
         a, b = a.astype(wide_type(a, b)), b.astype(wide_type(a, b))
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
-    return (a, b) if a.shape == b.shape else tuple(jnp.broadcast_arrays(a, b))
+    if a.shape != b.shape:
+        a, b = jnp.broadcast_arrays(a, b)
+    return a, b
 
 
 def _cosine_value(

@@ -116,7 +116,8 @@ def linear_cross_entropy(
 
     Examples:
         >>> hidden, kernel = jnp.ones((2, 8, 16)), jnp.zeros((16, 50_257))
-        >>> loss = jaxops.linear_cross_entropy(hidden, kernel, jnp.zeros((2, 8), int), reduction="mean")
+        >>> labels = jnp.zeros((2, 8), int)
+        >>> loss = jaxops.linear_cross_entropy(hidden, kernel, labels, reduction="mean")
         >>> print(f"{loss:.4f} {jnp.log(50_257):.4f}")
         10.8249 10.8249
     """

@@ -1,5 +1,6 @@
 """Losses that compare each prediction with one target."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -165,7 +166,7 @@ def _one_sided_entropy_backward(g: Array, x: Array, t: Array) -> tuple[Array, Ar
 
 
 _squared_error = _loss(_squared_error_value, _squared_error_backward)
-_SIGMOID_LOSSES = {
+_SIGMOID_LOSSES: dict[str, Callable[..., Array]] = {
     "squared_error": partial(_squared_error, one_hot=False),
     "cross_entropy": _loss(_one_sided_entropy_value, _one_sided_entropy_backward),
     "one_hot_error": partial(_squared_error, one_hot=True),

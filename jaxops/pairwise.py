@@ -115,7 +115,7 @@ def _cdist_backward(
     near_a, near_b = a - middle, b - middle
     extent = jnp.maximum(_largest(near_a), _largest(near_b))
     apart = (distance if euclidean else root(distance)) > jnp.maximum(_CLOSE * extent, 1e-15)
-    itself = same and jnp.eye(*g.shape[-2:], dtype=bool)
+    itself = same and jnp.eye(g.shape[-1], dtype=bool)
     itself = with_rank(jnp.asarray(itself), g.ndim)
 
     def gain() -> Array:

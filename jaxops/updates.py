@@ -52,6 +52,7 @@ def l2_sgd_update(
     decay = check.scalar(op, "weight_decay", weight_decay)
     if isinstance(params, list | tuple) and hasattr(grads, "shape"):
         params = check.real(op, "params", params)  # beside an array, a list is an array
+    structure: Any  # jaxlib's PyTreeDef has no annotations
     found, structure = jax.tree.flatten_with_path(params)
     try:
         matching = structure.flatten_up_to(grads)

@@ -1,0 +1,219 @@
+"""The error of each elementwise op, and of stock JAX, against formulas in float64.
+
+`python -m benchmarks.accuracy` writes the manual's accuracy page.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm import tqdm
+
+import jaxops
+from jaxops._ulp import Floats, as_float64, representable, ulp_error, value_and_slope
+
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An op as a function of one argument."""
+
+    name: str
+    op: Callable[[Any], Any]
+    stock: Callable[[Any], Any]
+    #: The value and the slope in NumPy, in a form that does not cancel.
+    exact: Callable[[Floats], tuple[Floats, Floats]]
+    domain: tuple[float, float] = (-np.inf, np.inf)
+    #: Where the slope crosses zero, how far "next to" reaches, and the size of its terms there.
+    crossing: tuple[float, float, float] | None = None
+    #: Whether the slope is clipped to ±1/tiny, as the log loss's is.
+    clipped: bool = False
+
+
+def _s(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _times(a: Floats | float, b: Floats) -> Floats:
+    return np.where(a == 0, 0, a * b)
+
+
+def _softsign(x: Floats) -> tuple[Floats, Floats]:
+    return np.where(np.isinf(x), np.sign(x), x / (1 + abs(x))), 1 / (1 + abs(x)) ** 2
+
+
+def _elu(x: Floats, alpha: float = 1.0, scale: float = 1.0) -> tuple[Floats, Floats]:
+    left = (alpha * np.expm1(x), alpha * np.exp(x))
+    return scale * np.where(x > 0, x, left[0]), scale * np.where(x > 0, 1, left[1])
+
+
+def _silu(x: Floats) -> tuple[Floats, Floats]:
+    return _times(_s(x), x), _s(x) + _times(_s(x) * _s(-x), x)
+
+
+def _safe_sqrt(x: Floats) -> tuple[Floats, Floats]:
+    return np.where(x <= 0, 0, np.sqrt(x)), np.where(x <= 0, 0, 0.5 / np.sqrt(x))
+
+
+def _log_loss(t: float) -> Curve:
+    return Curve(
+        f"binary_log_loss, target {t:g}",
+        lambda p: jaxops.binary_log_loss(p, t),
+        lambda p: -t * jnp.log(p) - (1 - t) * jnp.log1p(-p),
+        lambda p: (-t * np.log(p) - (1 - t) * np.log1p(-p), (p - t) / (p * (1 - p))),
+        domain=(1e-300, 1 - 1e-12),
+        clipped=True,
+    )
+
+
+def _binary_entropy(t: float) -> Curve:
+    def exact(x: Floats) -> tuple[Floats, Floats]:
+        value = _times(t, np.logaddexp(0, -x)) + _times(1 - t, np.logaddexp(0, x))
+        return value, (1 - t) * _s(x) - t * _s(-x)
+
+    return Curve(
+        f"sigmoid_binary_cross_entropy, target {t:g}",
+        lambda x: jaxops.sigmoid_binary_cross_entropy(x, t),
+        lambda x: optax.sigmoid_binary_cross_entropy(x, jnp.full_like(x, t)),
+        exact,
+        crossing=(np.log(t / (1 - t)), 1.0, t) if 0 < t < 1 else None,
+    )
+
+
+def _sigmoid_loss(loss: str, t: float) -> Curve:
+    def squared(x: Floats) -> tuple[Floats, Floats]:
+        miss = t * _s(-x) - (1 - t) * _s(x)
+        return miss**2 / 2, -miss * _s(x) * _s(-x)
+
+    def one_sided(x: Floats) -> tuple[Floats, Floats]:
+        return t * np.logaddexp(0, -x), -t * _s(-x)
+
+    entropy = loss == "cross_entropy"
+    return Curve(
+        f"sigmoid_loss, {loss}, target {t:g}",
+        lambda x: jaxops.sigmoid_loss(x, jnp.full_like(x, t), loss=loss),  # type: ignore[arg-type]
+        lambda x: -t * jax.nn.log_sigmoid(x) if entropy else (t - jax.nn.sigmoid(x)) ** 2 / 2,
+        one_sided if entropy else squared,
+    )
+
+
+_SILU_CROSSING = (-1.2785, 0.75, 0.25)
+CURVES = [
+    Curve("sqrt", jaxops.sqrt, jnp.sqrt, lambda x: (np.sqrt(x), 0.5 / abs(np.sqrt(x)))),
+    Curve("safe_sqrt", jaxops.safe_sqrt, lambda x: jnp.sqrt(jnp.maximum(x, 0)), _safe_sqrt),
+    Curve("sigmoid", jaxops.sigmoid, jax.nn.sigmoid, lambda x: (_s(x), _s(x) * _s(-x))),
+    Curve(
+        "log_sigmoid",
+        jaxops.log_sigmoid,
+        jax.nn.log_sigmoid,
+        lambda x: (-np.logaddexp(0, -x), _s(-x)),
+    ),
+    Curve("softsign", jaxops.softsign, jax.nn.soft_sign, _softsign),
+    Curve("elu", jaxops.elu, jax.nn.elu, _elu),
+    Curve("selu", jaxops.selu, jax.nn.selu, partial(_elu, alpha=SELU_ALPHA, scale=SELU_SCALE)),
+    Curve("silu", jaxops.silu, jax.nn.silu, _silu, crossing=_SILU_CROSSING),
+    Curve(
+        "swiglu, up 0.75",
+        lambda x: jaxops.swiglu(x, 0.75),
+        lambda x: jax.nn.silu(x) * 0.75,
+        lambda x: (0.75 * _silu(x)[0], 0.75 * _silu(x)[1]),
+        crossing=_SILU_CROSSING,
+    ),
+    *map(_log_loss, (0, 0.25, 1)),
+    *map(_binary_entropy, (0, 0.25, 1)),
+    _sigmoid_loss("squared_error", 0),
+    _sigmoid_loss("squared_error", 1),
+    _sigmoid_loss("cross_entropy", 1),
+    _sigmoid_loss("one_hot_error", 1),
+]
+
+
+def inputs(dtype: Any) -> Floats:
+    """Every half-precision number; for float32 a sweep of the bits and one of [-110, 110]."""
+    x = representable(dtype, 2**19)
+    if np.dtype(dtype) == np.float32:
+        dense = np.sinh(np.linspace(-5.4, 5.4, 2**19))
+        x = np.concatenate([x, dense.astype(dtype), np.array([np.inf, -np.inf], dtype)])
+    return x
+
+
+def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats, Floats, Floats]:
+    """The inputs in the curve's domain, and the errors in ulp of `fun`'s value and slope."""
+    x = inputs(dtype)
+    wide = as_float64(x)
+    # XLA may read a subnormal float32 or bfloat16 as zero, so those have no one right answer.
+    subnormal = (wide != 0) & (abs(wide) < np.finfo(np.float32).tiny)
+    inside = ~subnormal & ~(wide < curve.domain[0]) & ~(wide > curve.domain[1])
+    x, wide = x[inside], wide[inside]
+    with np.errstate(all="ignore"):
+        value, slope = curve.exact(wide)
+    if curve.clipped:
+        steepest = 1 / float(jnp.finfo(dtype).tiny)
+        slope = np.clip(slope, -steepest, steepest)
+    center, reach, size = curve.crossing or (0.0, 0.0, 0.0)
+    floor = np.where(abs(wide - center) < reach, size, 0.0)
+    found = value_and_slope(fun, x)
+    return wide, ulp_error(found[0], value), ulp_error(found[1], slope, floor)
+
+
+def _summary(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> list[str]:
+    x, *both = errors(curve, fun, dtype)
+    both = [error[~np.isnan(x)] for error in both]
+    worst = [np.nanmax(error) for error in both]
+    nans = sum(int(np.isnan(error).sum()) for error in both)
+    return [*(f"{w:.1f}" if w < 1000 else f"{w:.0e}".replace("+0", "") for w in worst), str(nans)]
+
+
+_INTRO = """\
+# Accuracy
+
+<!-- Written by `python -m benchmarks.accuracy`. Edit that file, not this one. -->
+
+The worst error of each elementwise op's value and gradient, in units in the last place (ulp),
+and the number of results that are NaN where the true result is not. Half an ulp is a correctly
+rounded result; [the contract](contract.md#accurate) promises 1 in half precision and 8 in
+float32. "Stock" is `jax.nn`, optax, or the formula written in `jax.numpy`.
+
+`python -m benchmarks.accuracy` wrote this page with JAX {version} on {platform}.
+
+- The inputs are all 65,536 numbers of float16 and of bfloat16, and a million of float32, the
+  infinities included. The log loss takes those strictly between 0 and 1.
+- The reference is each formula in float64, which the tests check against mpmath.
+- An error is counted in the dtype of the result. The losses return float32 for any input, so
+  their values are held to a finer step than stock JAX's.
+- The error is absolute next to a zero of the slope, and below 1e-30 (in float16, below the
+  smallest normal number). Subnormal float32 and bfloat16 inputs are left out, as XLA may read
+  them as zero. `inf` marks a result that is infinite where the true one is not, or the reverse.
+"""
+
+
+def page() -> str:
+    """The manual's page, in Markdown."""
+    lines = [_INTRO.format(version=jax.__version__, platform=jax.default_backend().upper())]
+    for dtype in tqdm(DTYPES, "accuracy", disable=None):
+        lines += [
+            f"## {np.dtype(dtype).name}\n",
+            "| op | value | gradient | NaN | stock value | stock gradient | stock NaN |",
+            "|---|--:|--:|--:|--:|--:|--:|",
+        ]
+        for curve in CURVES:
+            name, comma, rest = curve.name.partition(",")
+            cells = _summary(curve, curve.op, dtype) + _summary(curve, curve.stock, dtype)
+            lines.append(f"| `{name}`{comma}{rest} | {' | '.join(cells)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Writes the manual's accuracy page.")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs/accuracy.md")
+    parser.parse_args().out.write_text(page(), encoding="utf-8")

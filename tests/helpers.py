@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+
+inf, nan = np.inf, np.nan
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def close(actual, expected, rtol=2e-5, atol=2e-6):
+    """Compares arrays, or dicts and tuples of them. Shapes, NaN and inf must match."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for name in expected:
+            try:
+                close(actual[name], expected[name], rtol, atol)
+            except AssertionError as error:
+                error.add_note(f"in `{name}`")
+                raise
+    elif isinstance(expected, tuple):
+        for a, e in zip(actual, expected, strict=True):
+            close(a, e, rtol, atol)
+    else:
+        np.testing.assert_allclose(f64(actual), f64(expected), rtol, atol, strict=True)
+
+
+def equal(actual, expected):
+    close(actual, expected, 0, 0)
+
+
+def cotangent(y):
+    """Fixed, uneven weights that every float dtype holds exactly, none of them zero."""
+    steps = jnp.arange(y.size).reshape(y.shape) * 7 % 11
+    return jnp.zeros_like(y) + ((steps.astype(jnp.float32) - 4.5) / 4).astype(y.dtype)
+
+
+def pull(fun, *args, g=None):
+    """The value and the cotangent of each argument."""
+    y, vjp = jax.vjp(fun, *args)
+    return y, *vjp(cotangent(y) if g is None else jnp.full_like(y, g))
+
+
+def run(fun, *args, g=None):
+    """`pull`, jitted. Lists become float arrays."""
+    args = [jnp.asarray(x, float) if isinstance(x, list) else x for x in args]
+    return jax.jit(lambda *args: pull(fun, *args, g=g))(*args)
+
+
+def run_in_float64(fun, *args, g=None):
+    with jax.enable_x64(True):
+        args = [f64(x) if isinstance(x, list) else jax.tree.map(f64, x) for x in args]
+        return jax.tree.map(np.asarray, run(fun, *args, g=g))
+
+
+def normal(rng, *shape, dtype=jnp.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def mesh(kind="Auto", **sizes):
+    types = (getattr(AxisType, kind),) * len(sizes)
+    devices = jax.devices("cpu")[: np.prod(list(sizes.values()))]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
+
+
+def temporaries(fun, *args):
+    """The bytes of scratch memory in the compiled program."""
+    return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def recorded(system):
+    return json.loads((Path(__file__).parent / "data" / f"{system}.json").read_text())

@@ -1,0 +1,288 @@
+"""The table of ops that drives the contract tests. Adding an op means adding a row."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxops
+from tests.helpers import run_in_float64
+
+SIZES = {"b": 8, "f": 5, "m": 3, "v": 7}  # batch, features, other points, vocabulary
+DOMAINS = {
+    "real": lambda rng, shape: rng.standard_normal(shape) * 1.5,
+    "positive": lambda rng, shape: rng.uniform(0.5, 2, shape),
+    "unit": lambda rng, shape: rng.uniform(0.1, 0.9, shape),
+    "around_one": lambda rng, shape: rng.uniform(0.5, 1.5, shape),
+    "count": lambda rng, shape: rng.uniform(2.5, 3.8, shape),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    #: The real arguments, data first, as "axes" or "axes domain"; axes are letters of SIZES.
+    args: dict[str, str]
+    #: The same function from stock JAX, which the tests run in float64.
+    reference: Callable
+    #: The axes of the result.
+    out: str = "bf"
+    #: The axes of `where=`. The tests mask along the last of them.
+    mask: str | None = None
+    #: The result of a masked entry or of an empty selection.
+    fill: float = 0.0
+    #: Whether the result is float32 at least.
+    wide: bool = False
+    #: Whether a zero cotangent cancels a slope that is not finite.
+    guarded: bool = True
+    #: Whether the op has a backward rule, or only composes JAX's.
+    has_rule: bool = True
+    #: The largest input for which the op promises no NaN.
+    largest: float = 3e38
+    #: Whether the op takes class indices, one for each example.
+    labels: bool = False
+    options: dict = field(default_factory=dict)
+    #: Calls the op, if keywords will not do or the result is not one array.
+    call: Callable | None = None
+    variant: str = ""
+
+    @property
+    def id(self):
+        return f"{self.name}-{self.variant}" if self.variant else self.name
+
+    @property
+    def data(self):
+        return next(iter(self.args))
+
+    def axes(self, name):
+        return self.args[name].partition(" ")[0]
+
+    def domain(self, name):
+        return self.args[name].partition(" ")[2] or "real"
+
+    def inputs(self, dtype=np.float32, seed=0, **sizes):
+        """Seeded arguments. They are multiples of 1/64, so every float dtype holds them."""
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), seed])
+        found = {}
+        for i, name in enumerate(self.args):
+            x = DOMAINS[self.domain(name)](rng, shape(self.axes(name), **sizes))
+            # Odd steps for the data, even ones for the rest: nothing sits on a kink.
+            steps = np.floor(np.clip(x, -3.9, 3.9) * 16) * 4 + (2 if i else 1)
+            found[name] = np.asarray(steps / 64).astype(dtype)
+        return found
+
+    def _with_labels(self, args):
+        if not self.labels:
+            return args
+        data = args[self.data]
+        rows = len(data) if isinstance(data, list) else data.shape[0]
+        return {**args, "labels": jnp.arange(rows) * 3 % 4}
+
+    def __call__(self, args, **options):
+        call = self.call or getattr(jaxops, self.name)
+        return call(**self._with_labels(args), **{**self.options, **options})
+
+    def stock(self, args):
+        return self.reference(**self._with_labels(args))
+
+    @functools.cached_property
+    def expected(self):
+        """The reference's value and gradients on `inputs()`, in float64."""
+        return run_in_float64(self.stock, self.inputs())
+
+
+def shape(axes, **sizes):
+    return tuple({**SIZES, **sizes}[axis] for axis in axes)
+
+
+def _bce(logits, targets, pos_weight):
+    softplus = jax.nn.softplus
+    return pos_weight * targets * softplus(-logits) + (1 - targets) * softplus(logits)
+
+
+def _squared_error(logits, targets):
+    return (targets - jax.nn.sigmoid(logits)) ** 2 / 2
+
+
+def _standardise(x, axis, epsilon):
+    return (x - x.mean(axis, keepdims=True)) / jnp.sqrt(x.var(axis, keepdims=True) + epsilon)
+
+
+def _unit(x):
+    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def cross_entropy(logits, labels, class_weights=1.0, label_smoothing=0.0, z_loss=0.0):
+    targets = labels if labels.ndim == logits.ndim else jax.nn.one_hot(labels, logits.shape[-1])
+    targets = optax.smooth_labels(targets.astype(logits.dtype), label_smoothing) * class_weights
+    return optax.softmax_cross_entropy(logits, targets) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
+
+
+def linear_loss(hidden, kernel, labels, bias=0.0, softcap=None, **options):
+    logits = hidden @ kernel + bias
+    logits = logits if softcap is None else softcap * jnp.tanh(logits / softcap)
+    return cross_entropy(logits, labels, **options)
+
+
+def _kl(p_logits, q_logits):
+    return optax.kl_divergence(jax.nn.log_softmax(q_logits), jax.nn.softmax(p_logits))
+
+
+def _running(index):
+    def call(mean, variance, decay, ddof, **stats):
+        stats = jaxops.BatchStats(*(stats[f"stats.{name}"] for name in jaxops.BatchStats._fields))
+        return jaxops.update_running_stats(mean, variance, stats, decay=decay, ddof=ddof)[index]
+
+    def reference(mean, variance, decay, ddof, **stats):
+        n = stats["stats.count"]
+        new = (stats["stats.mean"], stats["stats.variance"] * n / (n - ddof))
+        return decay * (mean, variance)[index] + (1 - decay) * new[index]
+
+    old = {"mean": "b", "variance": "b positive"}
+    args = {
+        **dict(sorted(old.items(), reverse=bool(index))),
+        **{"stats.mean": "b", "stats.variance": "b positive", "stats.count": "b count"},
+        **{"decay": " unit", "ddof": " unit"},
+    }
+    return Op(
+        "update_running_stats", args, reference, out="b", call=call, variant=next(iter(args)),
+        guarded=False, has_rule=False, largest=1e17,
+    )  # fmt: skip
+
+
+def _fold(index):
+    def reference(kernel, kernel_bias, scale, bias, mean, variance, epsilon):
+        gain = scale / jnp.sqrt(variance + epsilon)
+        return (kernel * gain, (kernel_bias - mean) * gain + bias)[index]
+
+    return Op(
+        "fold_batch_norm", {"kernel": "bf", "kernel_bias": "f", **STATISTICS}, reference,
+        out=("bf", "f")[index], variant=("kernel", "bias")[index],
+        call=lambda **args: jaxops.fold_batch_norm(**args)[index],
+        guarded=False, has_rule=False, largest=1e17,
+    )  # fmt: skip
+
+
+X, AB = {"x": "bf"}, {"a": "bf", "b": "bf"}
+AFFINE = {"scale": "f", "bias": "f", "epsilon": " unit"}
+STATISTICS = {**AFFINE, "mean": "f", "variance": "f positive"}
+PENALTIES = {"label_smoothing": " unit", "z_loss": " unit"}
+PROJECTION = {"hidden": "bf", "kernel": "fv", "bias": "v", "softcap": " count", **PENALTIES}
+
+loss = functools.partial(Op, mask="bf", wide=True)
+by_row = functools.partial(Op, out="b", mask="bf", options={"axis": -1})
+layer = functools.partial(Op, mask="bf", guarded=False, largest=1e17)
+by_class = functools.partial(Op, out="b", mask="b", wide=True, largest=1e17)
+
+
+def _sigmoid_loss(kind, reference, domain="unit"):
+    args = {"logits": "bf", "targets": f"bf {domain}"}
+    return loss("sigmoid_loss", args, reference, options={"loss": kind}, variant=kind)
+
+
+def _cdist(metric, reference):
+    return Op(
+        "cdist", {"a": "bf", "b": "mf"}, lambda a, b: reference(a[:, None], b[None]),
+        out="bm", options={"metric": metric}, variant=metric, largest=1e17,
+    )  # fmt: skip
+
+
+# fmt: off
+OPS = [
+    Op("sqrt", {"x": "bf positive"}, lambda x: jnp.sqrt(x)),
+    Op("safe_sqrt", X, lambda x: jnp.where(x > 0, jnp.sqrt(jnp.abs(x)), 0)),
+    Op("maximum", {"a": "bf", "b": "f"}, lambda a, b: jnp.maximum(a, b)),
+    Op("minimum", AB, lambda a, b: jnp.minimum(a, b)),
+    Op("sigmoid", X, jax.nn.sigmoid),
+    Op("log_sigmoid", X, jax.nn.log_sigmoid),
+    Op("softsign", X, jax.nn.soft_sign),
+    Op("selu", X, jax.nn.selu),
+    Op("elu", {**X, "alpha": "f", "scale": ""},
+       lambda x, alpha, scale: scale * jax.nn.elu(x, alpha)),
+    Op("silu", {**X, "beta": "f"}, lambda x, beta: x * jax.nn.sigmoid(beta * x)),
+    Op("swiglu", {"gate": "bf", "up": "bf", "beta": ""},
+       lambda gate, up, beta: gate * jax.nn.sigmoid(beta * gate) * up),
+
+    by_row("squared_norm", X, lambda x: (x**2).sum(-1)),
+    by_row("l1_norm", X, lambda x: jnp.abs(x).sum(-1)),
+    by_row("l2_norm", X, lambda x: jnp.linalg.norm(x, axis=-1)),
+    by_row("squared_distance", AB, lambda a, b: ((a - b) ** 2).sum(-1), largest=1e38),
+    by_row("l1_distance", AB, lambda a, b: jnp.abs(a - b).sum(-1), largest=1e38),
+    by_row("l2_distance", {"a": "bf", "b": "f"},
+           lambda a, b: jnp.linalg.norm(a - b, axis=-1), largest=1e38),
+    by_row("cosine_similarity", AB, lambda a, b: optax.cosine_similarity(a, b)),
+    by_row("std", {**X, "ddof": " unit"},
+           lambda x, ddof: x.std(-1) * jnp.sqrt(x.shape[-1] / (x.shape[-1] - ddof)), largest=1e17),
+    Op("normalize", X, _unit, mask="bf"),
+    _cdist("euclidean", lambda a, b: jnp.linalg.norm(a - b, axis=-1)),
+    _cdist("sqeuclidean", lambda a, b: ((a - b) ** 2).sum(-1)),
+    _cdist("cityblock", lambda a, b: jnp.abs(a - b).sum(-1)),
+    _cdist("cosine", lambda a, b: 1 - (_unit(a) * _unit(b)).sum(-1)),
+
+    loss("binary_log_loss", {"probs": "bf unit", "targets": "bf unit"},
+         lambda probs, targets: -targets * jnp.log(probs) - (1 - targets) * jnp.log1p(-probs)),
+    loss("sigmoid_binary_cross_entropy",
+         {"logits": "bf", "targets": "bf unit", "pos_weight": "f positive"}, _bce),
+    _sigmoid_loss("squared_error", _squared_error),
+    _sigmoid_loss("cross_entropy", lambda logits, targets: -targets * jax.nn.log_sigmoid(logits)),
+    _sigmoid_loss("one_hot_error", lambda logits, targets:
+                  (targets >= 1) * _squared_error(logits, targets), "around_one"),
+    loss("pairwise_rank_loss", {"positive": "bf", "negative": "bf", "margin": " positive"},
+         lambda positive, negative, margin: jax.nn.relu(margin - positive + negative),
+         largest=1e38),
+
+    layer("batch_norm_inference", {**X, **STATISTICS},
+          lambda x, scale, bias, epsilon, mean, variance:
+          (x - mean) / jnp.sqrt(variance + epsilon) * scale + bias, mask=None),
+    layer("batch_norm", {**X, **AFFINE},
+          lambda x, scale, bias, epsilon: _standardise(x, 0, epsilon) * scale + bias,
+          mask="fb", call=lambda **args: jaxops.batch_norm(**args)[0]),
+    layer("layer_norm", {**X, **AFFINE},
+          lambda x, scale, bias, epsilon: _standardise(x, -1, epsilon) * scale + bias),
+    layer("rms_norm", {**X, "scale": "f", "epsilon": " unit"},
+          lambda x, scale, epsilon:
+          x / jnp.sqrt((x**2).mean(-1, keepdims=True) + epsilon) * scale),
+    _running(0), _running(1), _fold(0), _fold(1),
+
+    Op("l2_sgd_update", {"params": "bf", "grads": "bf", "learning_rate": " unit",
+                         "weight_decay": " unit"},
+       lambda params, grads, learning_rate, weight_decay:
+       -learning_rate * grads - weight_decay * params),
+    Op("global_norm", {"tree": "bf"}, lambda tree: optax.tree.norm(tree), out="", wide=True),
+    Op("clip_by_global_norm", {"tree": "bf", "max_norm": " positive"},
+       lambda tree, max_norm: optax.clip_by_global_norm(max_norm).update(tree, ())[0],
+       guarded=False),
+
+    Op("softmax", X, jax.nn.softmax, mask="bf", guarded=False),
+    Op("log_softmax", X, jax.nn.log_softmax, mask="bf", fill=-np.inf, guarded=False,
+       largest=1e38),
+    by_row("logsumexp", X, lambda x: jax.nn.logsumexp(x, -1), fill=-np.inf),
+    by_class("softmax_entropy", {"logits": "bv"},
+             lambda logits: jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1), largest=3e38),
+    by_class("softmax_kl_divergence", {"p_logits": "bv", "q_logits": "bv"}, _kl, largest=1e38),
+    by_class("softmax_cross_entropy", {"logits": "bv"}, cross_entropy, labels=True, largest=3e38),
+    by_class("softmax_cross_entropy", {"logits": "bv", "class_weights": "v positive", **PENALTIES},
+             cross_entropy, labels=True, variant="options"),
+    by_class("softmax_cross_entropy",
+             {"logits": "bv", "labels": "bv unit", "class_weights": "v positive", **PENALTIES},
+             cross_entropy, variant="soft"),
+    by_class("linear_cross_entropy", PROJECTION, linear_loss, labels=True,
+             options={"chunk_size": 3}, variant="per_token"),
+    by_class("linear_cross_entropy", PROJECTION, lambda **args: linear_loss(**args).mean(),
+             out="", labels=True, options={"chunk_size": 3, "reduction": "mean"}, variant="mean"),
+]
+# fmt: on
+
+#: Exports that have no gradient or are not ops. They are tested in files of their own.
+NOT_DIFFERENTIABLE = {"BatchStats", "broadcast_dynamic_shape", "forward_mode"}
+
+
+def for_each(condition=lambda op: True):
+    """Runs a test on each row that meets the condition."""
+    return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)

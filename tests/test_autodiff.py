@@ -1,0 +1,59 @@
+"""What `forward_mode` and the guard on zero cotangents promise beyond the table."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from tests.helpers import close, equal, inf, nan
+
+
+def test_forward_mode_is_a_decorator_too():
+    @jaxops.forward_mode()
+    def slope(x):
+        return jax.jacfwd(jaxops.sigmoid)(x)
+
+    close((slope(0.0), slope(20.0)), (0.25, 2.0611537e-9), atol=0)
+
+
+def test_jit_does_not_carry_a_trace_across_the_context():
+    fun = jax.jit(lambda x: jaxops.softsign(x))
+    fun(1.0)
+    with jaxops.forward_mode():
+        equal(jax.jvp(fun, (1.0,), (1.0,)), (0.5, 0.25))
+    with pytest.raises(TypeError, match="custom_vjp"):
+        jax.jvp(fun, (1.0,), (1.0,))
+
+
+def test_the_context_ends_after_an_exception():
+    with pytest.raises(ValueError, match="l2_norm"), jaxops.forward_mode():
+        jaxops.l2_norm(1.0, axis=3)
+    assert "custom_vjp" in str(jax.make_jaxpr(jaxops.sqrt)(1.0))
+
+
+def test_the_infinite_slope_of_a_constant_does_not_spoil_a_tangent():
+    with jaxops.forward_mode():
+        equal(jax.jvp(jaxops.elu, (inf,), (1.0,)), (inf, 1))
+
+
+def test_masks_hold_in_forward_mode():
+    x, where = jnp.array([3, 4, nan]), jnp.array([True, True, False])
+    with jaxops.forward_mode():
+        close(jax.jvp(lambda x: jaxops.l2_norm(x, where=where), (x,), (x,)), (5, 5))
+        loss = jax.jvp(lambda x: jaxops.pairwise_rank_loss(0, x, where=where), (x,), (x,))
+        equal(loss, ([4, 5, 0], [3, 4, 0]))
+
+
+def test_reverse_mode_works_inside_forward_mode():
+    with jaxops.forward_mode():
+        equal(jax.grad(jaxops.l2_norm)(jnp.zeros(2)), [0, 0])
+
+
+def test_the_hessian_does_not_vanish_at_an_optimum():
+    close(jax.hessian(lambda x: (jaxops.sigmoid(x) - 0.5) ** 2)(0.0), 2 * 0.25**2)
+    close(jax.hessian(lambda x: (jaxops.sqrt(x) - 2) ** 2)(4.0), 2 * 0.25**2)
+
+
+def test_second_derivatives_follow_the_rule_at_a_kink():
+    # The rule's slope at a tie is 0, where the formula's would be 1/2.
+    equal(jax.hessian(lambda a: jaxops.maximum(a, 1.0) ** 2)(1.0), 0)

@@ -1,0 +1,177 @@
+"""Every op takes ordinary input, and refuses the rest by name."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.helpers import close, equal, pull, run
+from tests.table import for_each, shape
+
+PYTREES = ("global_norm", "clip_by_global_norm", "l2_sgd_update")  # to these a list is a tree
+
+
+def _takes(name):
+    return lambda op: name in inspect.signature(getattr(jaxops, op.name)).parameters
+
+
+def _refuses(op, name, error=(TypeError, ValueError)):
+    return pytest.raises(error, match=rf"^{op.name}: .*`{re.escape(name)}`.* must ")
+
+
+@for_each(lambda op: op.name not in PYTREES)
+def test_lists_and_python_scalars(op):
+    y = op({name: x.tolist() for name, x in op.inputs().items()})
+    assert isinstance(y, jax.Array)
+    assert y.dtype == np.float32
+    close(y, op.expected[0])
+
+
+@for_each()
+def test_integers_and_booleans_count_as_floats(op):
+    args = op.inputs()
+    ones = args[op.data] > 0
+
+    @jax.jit
+    def with_each_dtype(args, ones):
+        dtypes = (np.float32, np.int32, np.uint8, bool)
+        return [op({**args, op.data: ones.astype(dtype)}) for dtype in dtypes]
+
+    expected, *others = with_each_dtype(args, ones)
+    for y in others:
+        assert y.dtype == np.float32
+        close(y, expected)
+
+
+@for_each()
+def test_an_empty_batch(op):
+    args = op.inputs(b=0)
+    y, grads = run(op, args)
+    assert y.shape == shape(op.out, b=0)
+    if op.id != "fold_batch_norm-bias":
+        equal((y, grads), (np.zeros(y.shape), jax.tree.map(np.zeros_like, args)))
+
+
+@for_each(lambda op: op.mask == "bf" and op.out == "b")
+def test_empty_vectors(op):
+    y, _ = run(op, op.inputs(f=0))
+    equal(y, np.full(shape("b"), op.fill))
+
+
+@for_each()
+@pytest.mark.parametrize("enable_x64", [False, True])
+def test_strict_promotion_of_dtypes_and_ranks(op, enable_x64):
+    args = {k: x.astype(jnp.bfloat16) if k == op.data else x for k, x in op.inputs().items()}
+    options = {"where": np.ones(shape(sorted(op.mask)[-1]), bool)} if op.mask else {}
+    with (
+        jax.enable_x64(enable_x64),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+    ):
+        y, grads = jax.eval_shape(lambda args: pull(lambda args: op(args, **options), args), args)
+    assert y.dtype in (jnp.bfloat16, np.float32)
+    assert grads[op.data].dtype == jnp.bfloat16
+
+
+@for_each()
+def test_debug_nans_stays_quiet_at_zero(op):
+    args = op.inputs()
+    args[op.data][:2] = 0
+    with jax.debug_nans(True):
+        found = pull(op, args)
+    assert not any(np.isnan(x).any() for x in jax.tree.leaves(found))
+
+
+@for_each(lambda op: _takes("axis")(op) and op.mask == "bf")
+def test_negative_and_tuple_axes(op):
+    def split_features(args):
+        args = {k: x.reshape(*x.shape[:-1], 2, 3) if x.ndim else x for k, x in args.items()}
+        return op(args, axis=(-1, 1)).reshape(shape(op.out, f=6))
+
+    args = op.inputs(f=6)
+    close(run(split_features, args), run(op.stock, args), 1e-4, 2e-5)
+
+
+@for_each(lambda op: _takes("axis")(op) and op.name != "l2_distance")
+def test_a_leading_axis(op):
+    def transposed(args):
+        return op({k: x.T for k, x in args.items()}, axis=0).T
+
+    if op.labels:
+        labels = np.arange(8) * 3 % 4
+
+        def transposed(args):
+            args = {k: x.T for k, x in args.items()}
+            return getattr(jaxops, op.name)(**args, labels=labels, axis=0)
+
+    close(run(transposed, op.inputs()), op.expected, 1e-4, 2e-5)
+
+
+@for_each(_takes("keepdims"))
+def test_keepdims(op):
+    y, grads = run(lambda args: op(args, keepdims=True), op.inputs())
+    close((y, grads), (op.expected[0][:, None], op.expected[1]), 1e-4, 2e-5)
+
+
+@for_each()
+def test_complex_and_text_are_refused(op):
+    for name, x in op.inputs().items():
+        for bad in (x.astype(np.complex64), x.astype(str)):
+            with _refuses(op, name, TypeError):
+                op({**op.inputs(), name: bad})
+
+
+@for_each(lambda op: len(op.args) > 1)
+def test_shapes_that_do_not_fit_are_refused(op):
+    for name in list(op.args)[1:]:
+        with pytest.raises(ValueError, match=rf"^{op.name}: .*`.* must "):
+            op({**op.inputs(), name: np.ones((2, 11), np.float32)})
+
+
+@for_each(lambda op: op.mask)
+def test_a_mask_may_not_enlarge_or_weigh(op):
+    fitting = shape(sorted(op.mask))
+    for bad in (np.ones((*fitting, 1), bool), np.ones((2, *fitting), bool), np.ones(fitting)):
+        with _refuses(op, "where"):
+            op(op.inputs(), where=bad)
+
+
+@for_each(lambda op: "targets" in op.args)
+def test_a_column_of_targets_does_not_fit_a_vector(op):
+    args = {op.data: np.full(4, 0.5), "targets": np.ones((4, 1))}
+    with _refuses(op, "targets", ValueError):
+        op(args)
+
+
+BAD_OPTIONS = {
+    "axis": [2, -3, 0.5, "rows", (0, 0)],
+    "channel_axis": [2, None],
+    "out_axis": [-3, 1.0],
+    "keepdims": ["yes", None],
+    "reduction": ["average", None],
+    "rule": ["dynet", True],
+    "loss": ["hinge"],
+    "metric": ["manhattan"],
+    "axis_name": ["unbound"],
+    "vocab_axis_name": ["unbound"],
+    "chunk_size": [0, 1.5],
+    "ignore_index": [0.5, [1, 2]],
+    "epsilon": [-1e-5],
+    "decay": [1.5],
+    "max_norm": [-1],
+    "label_smoothing": [-0.1, 2],
+    "softcap": [0, -1.0],
+}
+
+
+@for_each(lambda op: any(_takes(name)(op) for name in BAD_OPTIONS))
+def test_unknown_options_are_refused(op):
+    for name in (name for name in BAD_OPTIONS if _takes(name)(op)):
+        args = {k: x for k, x in op.inputs().items() if k != name}
+        for bad in BAD_OPTIONS[name]:
+            with _refuses(op, name):
+                op(args, **{name: bad})

@@ -1,0 +1,71 @@
+"""Every op gives the values and gradients of one device on several."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.helpers import close, mesh, run
+from tests.table import for_each
+
+LOOSE = (1e-4, 2e-5)
+
+
+def _specs(op, **split):
+    return {name: P(*(split.get(axis) for axis in op.axes(name))) for name in op.args}
+
+
+def _place(args, devices, specs):
+    return {k: jax.device_put(x, NamedSharding(devices, specs[k])) for k, x in args.items()}
+
+
+@for_each()
+def test_shard_map_sums_the_gradients_of_shared_parameters(op):
+    args, specs = op.inputs(), _specs(op, b="data")
+    sharded = jax.shard_map(
+        lambda args: op(args)[None],
+        mesh=mesh(data=2),
+        in_specs=(specs,),
+        out_specs=P("data"),
+        check_vma=True,
+    )
+
+    def in_halves(args):
+        axes = {k: 0 if "b" in op.axes(k) else None for k in args}
+        halves = {
+            k: x if axes[k] is None else x.reshape(2, -1, *x.shape[1:]) for k, x in args.items()
+        }
+        return jax.vmap(op.stock, (axes,))(halves)
+
+    close(run(sharded, args), run(in_halves, args), *LOOSE)
+
+
+@for_each()
+def test_explicit_mesh_with_a_sharded_batch(op):
+    devices = mesh("Explicit", data=4)
+    args = _place(op.inputs(), devices, _specs(op, b="data"))
+    with jax.set_mesh(devices):
+        y, grads = run(op, args)
+    close((y, grads), op.expected, *LOOSE)
+    for name, x in args.items():
+        assert grads[name].sharding.is_equivalent_to(x.sharding, x.ndim)
+
+
+@for_each()
+def test_explicit_mesh_with_sharded_features(op):
+    devices, sizes = mesh("Explicit", data=2, model=2), {"f": 6, "v": 8}
+    args = op.inputs(**sizes)
+    split = {"v": "model"} if any("v" in op.axes(name) for name in args) else {"f": "model"}
+    expected = run(op.stock, args)
+    with jax.set_mesh(devices):
+        found = run(op, _place(args, devices, _specs(op, b="data", **split)))
+    close(found, expected, *LOOSE)
+
+
+@for_each()
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_arrays_need_no_mesh_context(op, kind):
+    args = _place(op.inputs(), mesh(kind, data=2), _specs(op, b="data"))
+    lowered = jax.jit(jax.value_and_grad(lambda args: op(args).sum())).lower(args)
+    assert jax.tree.map(np.shape, lowered.out_info[1]) == jax.tree.map(np.shape, args)

@@ -1,0 +1,188 @@
+"""Every op is accurate, finite and lean, and its masks hold."""
+
+import inspect
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from tests.helpers import close, cotangent, equal, f64, inf, nan, pull, run
+from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, for_each, shape
+
+
+def test_every_export_has_a_row():
+    assert {op.name for op in OPS} | NOT_DIFFERENTIABLE == set(jaxops.__all__)
+
+
+@for_each(lambda op: op.name in jaxops.__all__)
+def test_the_row_names_the_mask(op):
+    takes_where = "where" in inspect.signature(getattr(jaxops, op.name)).parameters
+    assert takes_where == (op.mask is not None)
+
+
+@for_each()
+def test_is_a_custom_vjp_in_pure_jax(op):
+    assert ("custom_vjp" in str(jax.make_jaxpr(op)(op.inputs()))) == op.has_rule
+    assert "callback" not in str(jax.make_jaxpr(lambda args: pull(op, args))(op.inputs()))
+
+
+@for_each()
+def test_float64_matches_the_reference(op, x64):
+    y, grads = run(op, op.inputs(np.float64))
+    close((y, grads), op.expected, 1e-11, 1e-12)
+    assert {y.dtype, *(g.dtype for g in grads.values())} == {np.dtype(np.float64)}
+
+
+@for_each()
+def test_half_precision_is_rounded_once(op, half):
+    y, grads = run(op, op.inputs(half))
+    assert y.dtype == (np.float32 if op.wide else half)
+    assert {g.dtype for g in grads.values()} == {np.dtype(half)}
+    rounding = float(jnp.finfo(half).eps) / 2 + 1e-5
+    close(y, op.expected[0], 2e-5 if op.wide else rounding, 1e-5)
+    close(grads, op.expected[1], rounding, 2e-5)
+
+
+@for_each(lambda op: not op.wide)
+def test_float32_parameters_do_not_widen_the_data(op):
+    operands = {op.data, "b", "up"}
+    args = {k: x.astype(jnp.bfloat16) if k in operands else x for k, x in op.inputs().items()}
+    y, grads = jax.eval_shape(lambda args: pull(op, args), args)
+    assert y.dtype == jnp.bfloat16
+    assert {k: g.dtype for k, g in grads.items()} == {k: x.dtype for k, x in args.items()}
+
+
+def _extremes(op, rng):
+    """Arguments whose batched entries are zero, tiny, huge, or a mix of all."""
+    levels = [0, 2e-38, 1e-25, 1e-10, 1, 100, 1e10, op.largest]
+    for level in [*levels, *[None] * 12]:
+        args = op.inputs()
+        for name in (name for name in args if "b" in op.axes(name)):
+            size = rng.choice(levels, args[name].shape) if level is None else level
+            if op.domain(name) == "real":
+                args[name] = np.float32(size * rng.choice([-1, 1], args[name].shape))
+            elif op.domain(name) == "positive":
+                args[name] = np.float32(size * np.ones_like(args[name]))
+            elif op.domain(name) == "unit":
+                args[name] = np.float32(rng.choice([0, 2e-38, 0.5, 1 - 6e-8, 1], args[name].shape))
+        yield args
+
+
+@for_each()
+def test_finite_input_gives_no_nan(op, rng):
+    compute = jax.jit(lambda args: pull(op, args))
+    for args in _extremes(op, rng):
+        y, grads = compute(args)
+        assert not np.isnan(y).any(), args
+        # A shared parameter sums the batch, where overflows of both signs may meet.
+        summed_safely = max(np.abs(x).max() for x in args.values()) <= 1e10
+        for name, grad in grads.items():
+            if "b" in op.axes(name) or summed_safely:
+                assert not np.isnan(grad).any(), (name, args)
+
+
+def _replace_first(args, name, value):
+    x = args[name].copy()
+    x.flat[0] = value
+    return {**args, name: x}
+
+
+@for_each()
+def test_nan_reaches_all_that_depends_on_it(op, x64):
+    compute = jax.jit(lambda args: jax.tree.leaves(pull(op, args)))
+    reference = jax.jit(lambda args: jax.tree.leaves(pull(op.stock, args)))
+    args, reached = op.inputs(np.float64), 0
+    for name in args:
+        probes = (-5.0, 5.0) if op.domain(name) == "real" else (0.2, 0.8)
+        low, high = (reference(_replace_first(args, name, probe)) for probe in probes)
+        for found, a, b in zip(compute(_replace_first(args, name, nan)), low, high, strict=True):
+            depends = np.abs(f64(a) - f64(b)) > 1e-9
+            assert np.isnan(f64(found)[depends]).all(), name
+            reached += depends.sum()
+    assert reached
+
+
+def _along(axes, axis, index):
+    return tuple(index if each == axis else slice(None) for each in axes)
+
+
+def _mask(op, keep):
+    axes = "".join(sorted(op.mask))
+    return np.broadcast_to(keep.reshape([-1 if a == op.mask[-1] else 1 for a in axes]), shape(axes))
+
+
+@for_each(lambda op: op.mask)
+def test_masked_entries_might_as_well_be_absent(op):
+    axis, args = op.mask[-1], op.inputs()
+    keep = np.arange(SIZES[axis]) < SIZES[axis] - 1
+    kept, dropped = slice(None, -1), slice(-1, None)
+
+    def without(args):
+        y = op.stock({k: x[_along(op.axes(k), axis, kept)] for k, x in args.items()})
+        padding = [(0, int(each == axis)) for each in op.out]
+        return jnp.pad(y, padding, constant_values=op.fill) if axis in op.out else y
+
+    expected = run(without, args)
+    compute = jax.jit(lambda args, where: pull(lambda args: op(args, where=where), args))
+    for poison in (1.0, nan, inf, -inf):
+        poisoned = {k: x.copy() for k, x in args.items()}
+        for name in (name for name in args if set(op.mask) <= set(op.axes(name))):
+            poisoned[name][_along(op.axes(name), axis, dropped)] = poison
+        close(compute(poisoned, _mask(op, keep)), expected, 1e-4, 2e-5)
+
+        y, grads = compute(poisoned, _mask(op, np.zeros_like(keep)))
+        equal(y, np.full(y.shape, op.fill))
+        equal(grads, jax.tree.map(np.zeros_like, args))
+
+
+@for_each(lambda op: op.wide and op.mask and op.out and op.id != "softmax_cross_entropy-options")
+def test_sum_and_mean_count_the_selected_losses(op):
+    where = _mask(op, np.arange(SIZES[op.mask[-1]]) % 2 == 0)
+
+    @jax.jit
+    def reduce(args, where):
+        return tuple(op(args, where=where, reduction=kind) for kind in ("sum", "mean"))
+
+    selected = op.expected[0][where]
+    close(reduce(op.inputs(), where), (selected.sum(), selected.mean()))
+    equal(reduce(op.inputs(), np.zeros_like(where)), (0.0, 0.0))
+
+
+@for_each(lambda op: op.guarded)
+def test_a_zero_cotangent_gives_a_zero_gradient(op):
+    compute = jax.jit(lambda args: pull(op, args, g=0)[1])
+    batched = [name for name in op.args if "b" in op.axes(name)]
+    for name, edge in itertools.product(batched, (0, -1, inf, -inf, nan)):
+        args = op.inputs()
+        args[name][0] = edge
+        equal(compute(args), jax.tree.map(np.zeros_like, args))
+
+
+@for_each(lambda op: op.guarded and op.out.startswith("b"))
+def test_an_unused_example_cannot_spoil_the_others(op):
+    def loss(args):
+        y = op(args)
+        return (y * cotangent(y))[1:].sum()
+
+    gradient, args = jax.jit(jax.grad(loss)), op.inputs()
+    expected = gradient(args)
+    args[op.data] = np.concatenate([np.full_like(args[op.data][:1], nan), args[op.data][1:]])
+    close(gradient(args), expected, 1e-4, 1e-5)
+
+
+def _size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@for_each()
+def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
+    sizes = dict.fromkeys(SIZES, 512)
+    args = op.inputs(jnp.bfloat16, **sizes)
+    y, vjp = jax.eval_shape(lambda args: jax.vjp(op, args), args)
+    statistics = 24 * 4 * 512
+    gradients = 2 * _size(args) if op.id == "linear_cross_entropy-mean" else 0  # in float32
+    assert _size(vjp) <= _size(args) + _size(y) + statistics + gradients
+    large = [x for x in jax.tree.leaves(vjp) if x.size >= 512 * 512]
+    assert gradients or all(x.dtype == jnp.bfloat16 for x in large)

@@ -1,0 +1,85 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops import linear_cross_entropy, softmax_cross_entropy
+from tests.helpers import close, inf, normal, pull, run, run_in_float64, temporaries
+from tests.table import linear_loss
+
+for_each_form = pytest.mark.parametrize("reduction", ["none", "sum"])
+
+
+def _reduced(fun, reduction):
+    return fun if reduction == "none" else lambda *args: fun(*args).sum()
+
+
+@for_each_form
+@pytest.mark.parametrize(("classes", "chunk_size"), [(50_257, None), (23, 1), (23, 4), (23, 99)])
+def test_sizes_that_no_chunk_divides(rng, reduction, classes, chunk_size):
+    hidden, kernel = normal(rng, 3, 7, 6), normal(rng, 6, classes)
+    labels = np.append(rng.integers(classes, size=19), [0, classes - 1]).reshape(3, 7)
+    ours = partial(linear_cross_entropy, labels=labels, reduction=reduction, chunk_size=chunk_size)
+    stock = _reduced(partial(linear_loss, labels=labels), reduction)
+    close(run(ours, hidden, kernel), run_in_float64(stock, hidden, kernel), 1e-4, 2e-5)
+
+
+@for_each_form
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_a_bias_of_minus_infinity_masks_classes(rng, reduction, softcap):
+    hidden, kernel, bias = normal(rng, 5, 4), normal(rng, 4, 6), normal(rng, 6)
+    labels = np.array([0, 5, 2, 3, 3])
+    options = {"softcap": softcap, "label_smoothing": 0.1, "z_loss": 0.01}
+
+    def padded(hidden, kernel, bias):  # whole chunks are masked, the first among them
+        kernel = jnp.pad(kernel, [(0, 0), (4, 3)], constant_values=1)
+        bias = jnp.pad(bias, (4, 3), constant_values=-inf)
+        return linear_cross_entropy(
+            hidden, kernel, labels + 4, bias=bias, reduction=reduction, chunk_size=3, **options
+        )
+
+    stock = _reduced(lambda h, w, b: linear_loss(h, w, labels, b, **options), reduction)
+    close(run(padded, hidden, kernel, bias), run(stock, hidden, kernel, bias), 1e-4, 1e-5)
+
+
+@for_each_form
+def test_half_precision_accumulates_in_float32(rng, reduction, half):
+    hidden, kernel = normal(rng, 300, 16, dtype=half), normal(rng, 16, 200, dtype=half)
+    labels = rng.integers(200, size=300)
+    ours = partial(linear_cross_entropy, labels=labels, reduction=reduction, chunk_size=8)
+    y, *grads = run(ours, hidden, kernel)
+    exact = run_in_float64(_reduced(partial(linear_loss, labels=labels), reduction), hidden, kernel)
+    close(y, exact[0], atol=2e-5)
+    close(grads, tuple(exact[1:]), float(jnp.finfo(half).eps) / 2 + 1e-5, 2e-5)
+
+
+@for_each_form
+def test_one_token_and_huge_logits(reduction):
+    hidden, kernel = np.float32([1e10, 1]), np.float32([[1e10, -1e10, 0], [0, 0, 1]])
+    ours = partial(linear_cross_entropy, labels=1, reduction=reduction, chunk_size=1)
+    close(
+        run(ours, hidden, kernel), run(lambda h, w: softmax_cross_entropy(h @ w, 1), hidden, kernel)
+    )
+
+
+@for_each_form
+def test_memory_grows_with_the_sum_of_tokens_and_classes(reduction):
+    def needed(tokens, classes):
+        def step(hidden, kernel, labels):
+            return pull(
+                partial(linear_cross_entropy, labels=labels, reduction=reduction), hidden, kernel
+            )
+
+        shapes = [((tokens, 32), np.float32), ((32, classes), np.float32), ((tokens,), np.int32)]
+        return temporaries(step, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+
+    base = needed(4096, 32_768)
+    assert base < 4096 * 32_768 * 4 / 6
+    assert needed(40_960, 327_680) < 11 * base
+
+
+def test_a_transposed_kernel_is_pointed_out():
+    with pytest.raises(ValueError, match=r"`kernel` must have shape \(4, vocabulary\).*transpose"):
+        linear_cross_entropy(np.ones((2, 4)), np.ones((9, 4)), [0, 1])
