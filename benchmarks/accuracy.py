@@ -160,7 +160,7 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
         steepest = 1 / float(jnp.finfo(dtype).tiny)
         slope = np.clip(slope, -steepest, steepest)
     center, reach, size = curve.crossing or (0.0, 0.0, 0.0)
-    floor = np.where(abs(wide - center) < reach, size, 0.0)
+    floor = np.where((wide > center - reach) & (wide < center + reach), size, 0.0)
     found = value_and_slope(fun, x)
     return wide, ulp_error(found[0], value), ulp_error(found[1], slope, floor)
 

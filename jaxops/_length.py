@@ -48,6 +48,7 @@ def measure(sum_of_squares: Callable[[Stretch], Array], *, saturate: bool = Fals
     step = 2.0 ** (exponent * 5 // 8)
     factor = jnp.where(plain < 2.0 ** (-exponent // 2), step, jnp.ones_like(plain))
     factor = jnp.where(jnp.isinf(plain), 1 / step, factor)
+    factor = lax.optimization_barrier(factor)  # XLA would square a constant one, to inf
 
     def rescaled() -> Array:
         again = sum_of_squares(lambda x: (finite(x) if saturate else x) * factor)

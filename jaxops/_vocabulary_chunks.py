@@ -58,6 +58,11 @@ def _merge_devices(part: Tally, labels: Array, classes: int, axis_name: AxisName
     return Tally(part.top, *lax.psum((part.others, picked, part.smoothing), axis_name))
 
 
+def _on_first(x: Array, axis_name: AxisName) -> Array:
+    """`x` on the first device, and 0 on the others."""
+    return x if axis_name is None else masked(x, lax.axis_index(axis_name) == 0)
+
+
 def _value(
     where: Array | None, labels: Array, *arrays: Any, size: int, smooth: bool, axis_name: AxisName
 ) -> tuple[Terms, Tally]:
@@ -68,11 +73,11 @@ def _value(
         _, _, x, _, local = _chunk_logits(p, labels, index, size)
         return merge(so_far, tally(x, local, None, smooth)), None
 
-    no_logits = jnp.zeros_like(p.hidden, p.dtype)[..., :0]
-    whole, _ = lax.scan(add_chunk, tally(no_logits, labels, None, smooth), chunks)
+    nothing = jnp.full_like(p.hidden, -jnp.inf, p.dtype, shape=(*p.hidden.shape[:-1], 1))
+    whole, _ = lax.scan(add_chunk, tally(nothing, labels, None, smooth), chunks)
     if axis_name is not None:
         whole = _merge_devices(whole, labels, p.kernel.shape[1], axis_name)
-    return jax.tree.map(lambda term: term[..., 0], terms(whole)), whole
+    return jax.tree.map(lambda term: _on_first(term[..., 0], axis_name), terms(whole)), whole
 
 
 def _add_at(total: Array, update: Array, start: Array) -> Array:
@@ -92,12 +97,7 @@ def _backward(
     axis_name: AxisName,
 ) -> tuple[Array | None, ...]:
     p, labels, chunks = _operands(where, labels, arrays, size, axis_name)
-    g = jax.tree.map(lambda c: c[..., None], g)
-    if axis_name is not None:
-        # What a replicated cotangent means depends on `check_vma`; JAX's own transpose knows.
-        local = jnp.zeros_like(p.hidden, p.dtype, shape=g.surprise.shape)
-        spread = jax.linear_transpose(lambda x: sum_across(x, axis_name), local)
-        g = jax.tree.map(lambda c: spread(c)[0], g)
+    g = jax.tree.map(lambda c: sum_across(_on_first(c, axis_name), axis_name)[..., None], g)
     # A token without a cotangent must not bring its NaN into the kernel's gradient.
     idle = (g.surprise == 0) & (g.uniform == 0) & (g.logsumexp == 0)
     p = p._replace(hidden=jnp.where(idle & ~jnp.isfinite(p.hidden), 0, p.hidden))
@@ -117,4 +117,12 @@ def _backward(
     return None, None, masked(total.hidden, None if where is None else where[..., None]), *total[1:]
 
 
-chunked_terms = differentiable(_value, _backward)
+_rule = differentiable(_value, _backward)
+
+
+def chunked_terms(*args: Array | None, axis_name: AxisName, **options: Any) -> Terms:
+    """The terms of each token, from `(where, labels, *projection)`, equal on all devices."""
+    # What the cotangent of a replicated result means differs between `vmap` and the modes of
+    # `shard_map`. So the rule answers on one device, and JAX transposes the sum that shares it.
+    found = _rule(*args, axis_name=axis_name, **options)
+    return jax.tree.map(lambda term: sum_across(term, axis_name), found)

@@ -95,3 +95,9 @@ def test_a_distance_keeps_its_operands_and_not_their_difference():
     a, b = jnp.ones((64, 1, 32)), jnp.ones((1, 64, 32))
     _, vjp = jax.vjp(lambda a, b: jaxops.l2_distance(a, b, -1), a, b)
     assert max(x.size for x in jax.tree.leaves(vjp)) <= 64 * 64
+
+
+@pytest.mark.parametrize("op", [jaxops.l2_norm, jaxops.normalize, jaxops.std])
+def test_a_mask_that_the_compiler_knows_to_be_empty(op):
+    y, grad = run(lambda x: op(x, where=np.zeros(2, bool)), [1, 2])
+    equal((y, grad), (np.zeros(y.shape), [0, 0]))

@@ -1,0 +1,108 @@
+"""Races each op against its peers, and prints the ratios."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+# Without these, glibc returns every large array to the system, and the page faults of taking
+# it back outweigh the op. It reads them when a process starts.
+_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
+if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
+    os.execve(sys.executable, sys.orig_argv, _ALLOCATOR | dict(os.environ))
+
+import jax
+from tqdm import tqdm
+
+from benchmarks import report
+from benchmarks.cases import CASES, SIDES
+from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
+from benchmarks.scaling import scaling
+from benchmarks.steps import STEPS
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--op", default="", metavar="REGEX", help="only the cases whose name or group matches")
+    add("--quick", action="store_true", help="tiny inputs and one round, to look for errors")
+    add("--sizes", nargs="+", choices=SIDES, default=["64K", "16M"], help="elements of an input")
+    add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
+    add("--skip", nargs="+", choices=list(ENTRANTS)[2:], default=[], help="entrants to leave out")
+    add("--rounds", type=int, default=15, help="timed samples of each entrant (default 15)")
+    add("--json", type=Path, metavar="FILE", help="write all figures here")
+    add("--tables", type=Path, metavar="FILE", help="write the tables here, in Markdown")
+    add("--chart", type=Path, metavar="FILE", help="draw the chart here")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="report on saved runs; race nothing")
+    args = parser.parse_args()
+    if args.quick:
+        args.sizes, args.rounds = ["256"], 1
+    if args.rounds < 1:
+        parser.error("--rounds must be positive")
+    try:
+        args.cases = [
+            c for c in CASES + STEPS if re.search(args.op, f"{c.name}") or args.op == c.group
+        ]
+    except re.error as error:
+        parser.error(f"--op must be a regular expression: {error}")
+    if not args.cases:
+        parser.error(f"--op matches none of: {', '.join(c.name for c in CASES + STEPS)}")
+    return args
+
+
+def _machine() -> dict[str, Any]:
+    device = jax.devices()[0].device_kind
+    if jax.default_backend() == "cpu":
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        device = f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+    installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    packages = ("jax", "flax", "optax", "torch", "dynet38", "tokamax")
+    versions = {name: installed[name] for name in packages if name in installed}
+    return {"device": device, "python": platform.python_version(), "versions": versions}
+
+
+def _run(args: argparse.Namespace) -> dict[str, Any]:
+    largest = max(args.sizes, key=SIDES.__getitem__)
+    names = [name for name in ENTRANTS if name not in args.skip]
+    run: dict[str, Any] = {**_machine(), "races": [], "overheads": {}, "scaling": []}
+    with tqdm(args.cases, unit="case") as progress:
+        for case in progress:
+            progress.set_description(case.name)
+            # Whole steps in bfloat16 round in every layer, so float64 could not vouch for them.
+            settings = [(size, dtype) for size in args.sizes for dtype in args.dtypes]
+            for size, dtype in [(largest, "float32")] if case.group == "step" else settings:
+                figures = race(pose(case, size, dtype), names, args.rounds)
+                label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
+                run["races"].append({**label, "entrants": figures})
+            run["overheads"][case.name] = overheads(case, largest, args.rounds)
+            if case.name.startswith("linear_cross_entropy"):
+                run["scaling"] += scaling(case)
+    return run
+
+
+def main() -> None:
+    args = _arguments()
+    runs = [json.loads(file.read_text()) for file in args.load] if args.load else [_run(args)]
+    if args.json:
+        args.json.write_text(json.dumps(runs[0]))
+    tables = report.tables(runs)
+    print(tables)
+    if args.tables:
+        args.tables.write_text(tables, encoding="utf-8")
+    if args.chart:
+        from benchmarks.chart import chart
+
+        chart(runs).savefig(args.chart, dpi=110)
+
+
+main()

@@ -1,0 +1,74 @@
+"""DyNet, on the ops that came from it. Importing this module fails if it is not installed.
+
+DyNet runs on one thread, in float32. Its backward starts from a scalar, so it also pays for a dot
+product with the cotangent.
+"""
+
+from typing import Any
+
+import dynet_config
+import numpy as np
+
+from benchmarks.cases import Function
+from benchmarks.entrant import Entrant, Problem
+
+dynet_config.set(mem="1024,1024,8,256", random_seed=1)
+
+import dynet as dy  # noqa: E402  (it reads its configuration on import)
+
+FORMS: dict[str, Function] = {
+    "sqrt": dy.sqrt,
+    "maximum": dy.bmax,
+    "minimum": dy.bmin,
+    "sigmoid": dy.logistic,
+    "log_sigmoid": dy.log_sigmoid,
+    "softsign": dy.softsign,
+    "elu": dy.elu,
+    "selu": dy.selu,
+    "silu": dy.silu,
+    "binary_log_loss": dy.binary_log_loss,
+    "pairwise_rank_loss": dy.pairwise_rank_loss,
+    "squared_norm": dy.squared_norm,
+    "l2_norm": dy.l2_norm,
+    "squared_distance": dy.squared_distance,
+    "l1_distance": dy.l1_distance,
+}
+
+
+def entrant(problem: Problem) -> Entrant | None:
+    case = problem.case
+    if case.name not in FORMS or problem.dtype != "float32":
+        return None
+    dy.renew_cg()
+    # A norm takes each row as one element of a batch; the other ops take one long vector.
+    batch = len(problem.args[0]) if case.group == "norm" else 1
+    summed = case.name == "binary_log_loss"
+
+    def node(x: Any) -> Any:
+        columns = np.asarray(x).reshape(batch, -1).T
+        return dy.inputTensor(columns[None] if "rank" in case.name else columns, batched=True)
+
+    inputs = [node(x) for x in problem.args]
+    g = dy.inputTensor(np.asarray(problem.cotangent).reshape(batch, -1).T, batched=True)
+    g.forward()
+    dy.cg_checkpoint()
+
+    def forward() -> Any:
+        dy.cg_revert()  # drops the nodes of the last call, and keeps the inputs
+        dy.cg_checkpoint()
+        y = FORMS[case.name](*inputs)
+        y.forward()
+        return y
+
+    def both() -> Any:
+        y = forward()
+        loss = y if summed else dy.sum_batches(dy.dot_product(dy.reshape(y, g.dim()[0]), g))
+        loss.backward(full=True)
+        return y
+
+    def results() -> list[Any]:
+        y = both().npvalue()
+        grads = [x.gradient().T for x in inputs[: case.learned]]
+        return [y, grads[0] * np.ravel(problem.cotangent)] if summed else [y, *grads]
+
+    return Entrant({"forward": forward, "vjp": both}, results)

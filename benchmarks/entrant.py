@@ -1,0 +1,32 @@
+"""What every entrant of a race is given, and what it offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.cases import Case
+
+#: The two things that are timed: the value alone, and the value with its VJP.
+PASSES = ("forward", "vjp")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A case at one size, in one dtype."""
+
+    case: Case
+    dtype: str
+    args: list[Any]
+    cotangent: Any
+
+
+@dataclass(frozen=True)
+class Entrant:
+    #: For each pass, a call that returns when its results are ready.
+    calls: dict[str, Callable[[], Any]]
+    #: The value and the gradients as arrays, or `None` if the entrant only moves bytes.
+    results: Callable[[], Any] | None
+    #: Figures that need no race, such as bytes of memory.
+    facts: dict[str, float] = field(default_factory=dict)
+    #: Whether its threads keep spinning after a call, and would slow the next entrant.
+    spins: bool = False

@@ -1,0 +1,143 @@
+"""Checks the entrants of one problem against float64, then times them side by side."""
+
+import importlib
+import random
+import statistics
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import jax_entrants
+from benchmarks.cases import SIDES, Case
+from benchmarks.entrant import PASSES, Entrant, Problem
+from benchmarks.jax_entrants import cast, compile_seconds, jitted, value_and_vjp
+
+#: The largest relative error, in the 2-norm of each result, that counts as right.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2}
+_SAMPLE_SECONDS = 0.005  # short calls are repeated until a sample takes this long
+_SETTLE_SECONDS = 0.03
+
+
+def _peer(module: str, problem: Problem, **options: Any) -> Entrant | None:
+    return importlib.import_module(f"benchmarks.{module}").entrant(problem, **options)
+
+
+def _rival(name: str, problem: Problem) -> Entrant | None:
+    rivals = problem.case.rivals
+    return jitted(rivals[name], problem) if name in rivals else None
+
+
+#: Each builds an entrant, returns `None` if it has no such op, or raises an `ImportError`.
+ENTRANTS: dict[str, Callable[[Problem], Entrant | None]] = {
+    "jaxops": lambda problem: jitted(problem.case.ours, problem),
+    "stock": lambda problem: jitted(problem.case.stock, problem),
+    "control": lambda problem: jitted(problem.case.ours, problem),
+    "stock in float32": jax_entrants.stock_in_float32,
+    "roofline": jax_entrants.roofline,
+    "lax.map": partial(_rival, "lax.map"),
+    "tokamax": jax_entrants.tokamax,
+    "PyTorch": partial(_peer, "torch_entrants", compiled=False),
+    "torch.compile": partial(_peer, "torch_entrants", compiled=True),
+    "DyNet": partial(_peer, "dynet_entrant"),
+}
+
+
+def pose(case: Case, size: str, dtype: str) -> Problem:
+    """Seeded arguments and a random cotangent."""
+    rng = np.random.default_rng(0)
+    args = cast(case.inputs(rng, SIDES[size]), dtype)
+    g = np.asarray(rng.standard_normal(jax.eval_shape(case.stock, *args).shape, np.float32))
+    return Problem(case, dtype, args, cast(g, dtype))
+
+
+def _in_float64(problem: Problem) -> list[Any]:
+    with jax.enable_x64(True):
+        both = jax.jit(partial(value_and_vjp, problem.case.stock, problem.case.learned))
+        found = both(*cast((problem.cotangent, *problem.args), "float64"))
+        return [np.asarray(x) for x in jax.tree.leaves(found)]
+
+
+def relative_error(found: Any, exact: list[Any]) -> float:
+    """The worst over the value and the gradients; NaN if any holds a NaN."""
+
+    def error(x: Any, right: Any) -> Any:
+        x = np.asarray(x).astype(np.float64)
+        if x.size < right.size:  # an entrant that sums its losses
+            right = right.sum()
+        return np.sqrt(np.square(x.reshape(right.shape) - right).sum() / np.square(right).sum())
+
+    return float(np.max([error(*pair) for pair in zip(jax.tree.leaves(found), exact, strict=True)]))
+
+
+def _clock(call: Callable[[], Any], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def median_seconds(
+    calls: dict[str, Callable[[], Any]], rounds: int, spinning: Collection[str] = ()
+) -> dict[str, float]:
+    """Times the calls in turn, in a new order each round."""
+    repeats = {}
+    for name, call in calls.items():
+        call()
+        repeats[name] = 1 + int(_SAMPLE_SECONDS / _clock(call, 1))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(calls), len(calls)):
+            samples[name].append(_clock(calls[name], repeats[name]))
+            if name in spinning:
+                time.sleep(_SETTLE_SECONDS)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dict[str, Any]]:
+    """The figures of each entrant. A wrong peer is marked; a wrong jaxops stops the run."""
+    exact, entrants = _in_float64(problem), {}
+    figures: dict[str, dict[str, Any]] = {}
+    for name in names:
+        try:
+            entrant = ENTRANTS[name](problem)
+        except ImportError:
+            figures[name] = {"missing": True}
+            continue
+        if entrant is None:
+            continue
+        entrants[name], figures[name] = entrant, dict(entrant.facts)
+        if entrant.results is not None:
+            error = relative_error(entrant.results(), exact)
+            right = error <= TOLERANCES[problem.dtype]
+            figures[name] |= {"error": error if np.isfinite(error) else None, "right": right}
+            if name == "jaxops" and not right:
+                raise ArithmeticError(
+                    f"{problem.case.name} in {problem.dtype} is off by {error:.1e}"
+                )
+    del exact
+    spinning = [name for name, entrant in entrants.items() if entrant.spins]
+    for each in PASSES:
+        calls = {name: entrant.calls[each] for name, entrant in entrants.items()}
+        for name, seconds in median_seconds(calls, rounds, spinning).items():
+            figures[name][each] = seconds
+    return figures
+
+
+def overheads(case: Case, size: str, rounds: int) -> dict[str, dict[str, float]]:
+    """Seconds to compile at `size`, and seconds for an eager call on a tiny input."""
+    forms = {"jaxops": case.ours, "stock": case.stock}
+    problem, tiny = pose(case, size, "float32"), pose(case, "256", "float32").args
+    compiles = [
+        {k: compile_seconds(f, problem) for k, f in forms.items()} for _ in range(min(rounds, 3))
+    ]
+    found = {"compile": {name: min(times[name] for times in compiles) for name in forms}}
+    if case.group != "step":
+        calls = {name: partial(fun, *tiny) for name, fun in forms.items()}
+        calls["jax.nn.sigmoid"] = partial(jax.nn.sigmoid, tiny[0])
+        found["eager"] = median_seconds(calls, 3 * rounds)
+    return found
