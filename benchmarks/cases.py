@@ -129,6 +129,10 @@ def _entropy(x: Any) -> Any:
     return -(jax.nn.softmax(x) * jax.nn.log_softmax(x)).sum(-1)
 
 
+def _divergence(p: Any, q: Any) -> Any:
+    return (jax.nn.softmax(p) * (jax.nn.log_softmax(p) - jax.nn.log_softmax(q))).sum(-1)
+
+
 _one, _two = partial(_matrices, 1), partial(_matrices, 2)
 
 # fmt: off
@@ -191,7 +195,7 @@ CASES = [
     Case("logsumexp", "softmax", _one, _rows(jaxops.logsumexp), _rows(jax.nn.logsumexp)),
     Case("softmax_entropy", "softmax", _one, jaxops.softmax_entropy, _entropy),
     Case("softmax_kl_divergence", "softmax", _two, jaxops.softmax_kl_divergence,
-         lambda p, q: optax.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (q, p))), 2),
+         _divergence, 2),
     Case("softmax_cross_entropy", "softmax", _with_labels, jaxops.softmax_cross_entropy,
          optax.softmax_cross_entropy_with_integer_labels),
 

@@ -45,11 +45,14 @@ def entrant(problem: Problem) -> Entrant | None:
     summed = case.name == "binary_log_loss"
 
     def node(x: Any) -> Any:
-        columns = np.asarray(x).reshape(batch, -1).T
-        return dy.inputTensor(columns[None] if "rank" in case.name else columns, batched=True)
+        if batch > 1:
+            return dy.inputTensor(np.asarray(x).reshape(batch, -1).T, batched=True)
+        return dy.inputTensor(np.ravel(x))
 
-    inputs = [node(x) for x in problem.args]
-    g = dy.inputTensor(np.asarray(problem.cotangent).reshape(batch, -1).T, batched=True)
+    inputs, g = [node(x) for x in problem.args], node(problem.cotangent)
+    if "rank" in case.name:  # it wants its scores in a row
+        inputs = [dy.reshape(x, (1, problem.cotangent.size)) for x in inputs]
+        inputs[-1].forward()
     g.forward()
     dy.cg_checkpoint()
 

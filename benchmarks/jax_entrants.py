@@ -83,8 +83,9 @@ def roofline(problem: Problem) -> Entrant | None:
     large = [x for x in problem.args if x.shape == problem.args[0].shape]
 
     def forward(*xs: Any) -> Any:
-        total = sum(x.astype(y.dtype) for x in xs)
-        return -total if y.shape == total.shape else total.sum(range(y.ndim, total.ndim))
+        total = sum(cast(jax.lax.optimization_barrier(xs), "float32"))  # no copy is shared
+        total = -total if y.shape == total.shape else total.sum(range(y.ndim, total.ndim))
+        return total.astype(y.dtype)
 
     def both(g: Any, *xs: Any) -> list[Any]:
         g = jnp.expand_dims(g, range(g.ndim, xs[0].ndim))

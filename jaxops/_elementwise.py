@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._arrays import float_type, masked, wide_type, widen, with_rank
+from jaxops._arrays import float_type, masked, reread, wide_type, widen, with_rank
 from jaxops._autodiff import chain, differentiable
 
 _HARMLESS = 0.5  # stands in for masked operands; it lies inside every op's domain
@@ -39,6 +39,8 @@ def elementwise(
     def pull_back(
         g: Array, _: None, where: Array | None, *operands: Array, **options: Any
     ) -> list[Array | None]:
+        # Half-precision data would share a float32 copy of itself with the forward pass.
+        operands = tuple(reread(x) if x.ndim and x.dtype.itemsize < 4 else x for x in operands)
         cotangents = backward(masked(widen(g), where), *prepare(where, operands), **options)
         return [None, *cotangents]
 

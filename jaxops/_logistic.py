@@ -1,17 +1,24 @@
 """The logistic function and its logarithm, in forms that are accurate in both tails.
 
-All are written on `e = exp(-|x|)`, which never overflows and which XLA computes once for
-a value and its gradient. Each branches on `x >= 0`, as the derivative of `abs` does, so
-higher derivatives are right at 0 too.
+All are written on `e = exp(-|x|)`, which never overflows. Each branches on `x >= 0`, as the
+derivative of `abs` does, so higher derivatives are right at 0 too.
 """
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._decay import decay
+
 
 def tail(x: Array) -> Array:
     """`exp(-|x|)`."""
-    return jnp.exp(-jnp.abs(x))
+    return decay(-jnp.abs(x))
+
+
+def tail_times(x: Array, factor: Array) -> tuple[Array, Array]:
+    """`tail(x)`, and its product with a factor that grows with `x`, which underflows later."""
+    lifted = decay(-jnp.abs(x), 8)
+    return lifted / 2**8, jnp.where(lifted == 0, 0, lifted * factor) / 2**8
 
 
 def odds(x: Array) -> tuple[Array, Array]:

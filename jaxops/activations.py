@@ -7,8 +7,9 @@ from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike, Rule
 from jaxops._arrays import times
 from jaxops._autodiff import chain
+from jaxops._decay import decay, decay_minus_one
 from jaxops._elementwise import elementwise
-from jaxops._logistic import negative_log_sigmoid, odds, sigmoid_slope, tail
+from jaxops._logistic import negative_log_sigmoid, odds, sigmoid_slope, tail, tail_times
 
 __all__ = ["elu", "log_sigmoid", "selu", "sigmoid", "silu", "softsign", "swiglu"]
 
@@ -82,7 +83,7 @@ def softsign(x: ArrayLike) -> Array:
 
 
 def _elu_value(x: Array, alpha: Array | float, scale: Array | float) -> Array:
-    return jnp.where(x > 0, scale * x, scale * alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
+    return jnp.where(x > 0, scale * x, scale * alpha * decay_minus_one(jnp.where(x > 0, 0, x)))
 
 
 def _elu_backward(
@@ -90,8 +91,8 @@ def _elu_backward(
 ) -> tuple[Array, Array, Array]:
     left = jnp.where(x > 0, 0, x)
     return (
-        chain(g, jnp.where(x > 0, scale, scale * alpha * jnp.exp(left))),
-        chain(g, scale * jnp.expm1(left)),
+        chain(g, jnp.where(x > 0, scale, scale * alpha * decay(left))),
+        chain(g, scale * decay_minus_one(left)),
         chain(g, _elu_value(x, alpha, 1.0)),
     )
 
@@ -135,13 +136,14 @@ def selu(x: ArrayLike) -> Array:
 
 def _silu_value(x: Array, beta: Array, *, source: bool = False) -> Array:
     z = times(beta, x)
-    return times(odds(z)[0], x) / (1 + tail(z))
+    e, ex = tail_times(z, x)
+    return jnp.where(z >= 0, x, ex) / (1 + e)
 
 
 def _silu_slopes(x: Array, beta: Array, source: bool = False) -> tuple[Array, Array]:
     z = times(beta, x)
-    e = tail(z)
-    slope = (odds(z)[0] * (1 + e) + times(e, x if source else z)) / (1 + e * (2 + e))
+    e, ez = tail_times(z, x if source else z)
+    slope = (jnp.where(z >= 0, 1, e) * (1 + e) + ez) / (1 + e * (2 + e))
     return slope, times(times(sigmoid_slope(z), x), x)
 
 

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
-from jaxops._arrays import ratio, root
+from jaxops._arrays import root
 from jaxops._autodiff import chain
 from jaxops._elementwise import elementwise, gate
 
@@ -34,7 +34,7 @@ def sqrt(x: ArrayLike) -> Array:
 
 
 def _safe_sqrt_backward(g: Array, x: Array) -> tuple[Array]:
-    return (jnp.where(x <= 0, 0, chain(g, ratio(0.5, root(x)))),)
+    return (jnp.where(x <= 0, 0, chain(g, 0.5 / jnp.sqrt(jnp.where(x <= 0, 1, x)))),)
 
 
 _safe_sqrt = elementwise(root, _safe_sqrt_backward)

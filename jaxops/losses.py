@@ -12,7 +12,7 @@ from jaxops._arguments import ArrayLike, Rule
 from jaxops._arrays import DType, float_type, times
 from jaxops._autodiff import chain
 from jaxops._elementwise import elementwise, gate
-from jaxops._logistic import log1p_tail, negative_log_sigmoid, odds, sigmoid_slope, tail
+from jaxops._logistic import log1p_tail, negative_log_sigmoid, odds, tail
 from jaxops._reduction import Reduction, reduce_losses
 
 __all__ = ["binary_log_loss", "pairwise_rank_loss", "sigmoid_binary_cross_entropy", "sigmoid_loss"]
@@ -20,10 +20,16 @@ __all__ = ["binary_log_loss", "pairwise_rank_loss", "sigmoid_binary_cross_entrop
 _loss = partial(elementwise, data=2, loss=True)
 
 
+def _log_complement(p: Array) -> Array:
+    """`log1p(-p)`, at half the cost: the log of the rounded `1 - p`, plus what was rounded off."""
+    q = 1 - p
+    return jnp.log(q) + jnp.where(jnp.abs(p) < 1, (1 - q) - p, 0)
+
+
 def _log_loss_value(p: Array, t: Array, *, dtype: DType, source: bool) -> Array:
     pole = (p == 0) | (p == 1)
     inside = jnp.where(pole, 0.5, p)
-    loss = chain(-t, jnp.log(inside)) + chain(t - 1, jnp.log1p(-inside))
+    loss = chain(-t, jnp.log(inside)) + chain(t - 1, _log_complement(inside))
     cap = -jnp.log(jnp.finfo(p.dtype).tiny)
     return jnp.where(pole & ~jnp.isnan(t), jnp.where(p == t, 0, cap), loss)
 
@@ -140,21 +146,21 @@ def sigmoid_binary_cross_entropy(
     return reduce_losses(op, _binary_entropy(mask, x, t, w), mask, reduction)
 
 
-def _miss(x: Array, t: Array, one_hot: bool) -> Array:
-    """`t - sigmoid(x)`, measured from the nearer end of the sigmoid."""
-    e = tail(x)
-    miss = jnp.where(x >= 0, t - 1, t) + jnp.where(x >= 0, e, -e) / (1 + e)
-    return times((t >= 1).astype(x.dtype), miss) if one_hot else miss
+def _miss(x: Array, t: Array, one_hot: bool) -> tuple[Array, Array]:
+    """`t - sigmoid(x)`, from the nearer end of the sigmoid, as a numerator and a denominator."""
+    half = 0.5 * tail(x)
+    miss = jnp.where(x >= 0, t - 1, t) * (0.5 + half) + jnp.where(x >= 0, half, -half)
+    return times((t >= 1).astype(x.dtype), miss) if one_hot else miss, 0.5 + half
 
 
 def _squared_error_value(x: Array, t: Array, *, one_hot: bool) -> Array:
-    miss = _miss(x, t, one_hot)
-    return 0.5 * miss * miss
+    miss, unit = _miss(x, t, one_hot)
+    return miss / (2 * unit * unit) * miss
 
 
 def _squared_error_backward(g: Array, x: Array, t: Array, *, one_hot: bool) -> tuple[Array, Array]:
-    miss = _miss(x, t, one_hot)
-    return chain(g, -miss * sigmoid_slope(x)), chain(g, miss)
+    miss, unit = _miss(x, t, one_hot)
+    return chain(g, miss * tail(x) / (-4 * unit * unit * unit)), chain(g, miss / unit)
 
 
 def _one_sided_entropy_value(x: Array, t: Array) -> Array:
