@@ -1,5 +1,6 @@
 """JAX ops with hand-written backward rules that stay finite, accurate and lean."""
 
+from jaxops import plotting as plotting
 from jaxops._autodiff import forward_mode
 from jaxops.activations import elu, log_sigmoid, selu, sigmoid, silu, softsign, swiglu
 from jaxops.arithmetic import maximum, minimum, safe_sqrt, sqrt

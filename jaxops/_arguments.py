@@ -96,6 +96,11 @@ def scalar(op: str, name: str, value: Any, low: float = -math.inf, high: float =
     return x
 
 
+def is_plain(value: Any, number: float) -> bool:
+    """Whether `value` is this Python number, and so needs no gradient and no place in `jit`."""
+    return type(value) in (float, int) and value == number
+
+
 def parameter(op: str, name: str, value: Any, shape: Shape, meaning: str) -> Any:
     """A layer's parameter: an array of exactly `shape`, or a scalar that fills it."""
     x = real(op, name, value)

@@ -1,6 +1,6 @@
 """Dtype rules and small array helpers that the backward rules share."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from jax import Array, lax
 
 Axes = tuple[int, ...]
 DType = np.dtype[Any]
-T = TypeVar("T")
 
 
 def is_float(x: Array) -> bool:
@@ -90,16 +89,3 @@ def root(x: Array) -> Array:
 def is_static(*sizes: Any) -> bool:
     """Whether the sizes are known numbers, not the symbols of `jax.export`."""
     return all(isinstance(size, int) for size in sizes)
-
-
-def reread(operands: T, after: Array | None = None) -> T:
-    """The same arrays, as the input of a separate pass over memory.
-
-    When two passes start with the same steps (a cast, a subtraction of the mean), XLA:CPU
-    merges those steps and writes their result to a temporary array, which costs more than
-    doing them twice. The barrier keeps the passes apart; `after`, a result of the pass
-    before, keeps equal barriers apart. Other backends fuse such passes, and get no barrier.
-    """
-    if jax.default_backend() != "cpu":
-        return operands
-    return lax.optimization_barrier((operands, after))[0]

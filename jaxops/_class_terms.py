@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxops._arrays import ratio, times, with_rank
 from jaxops._autodiff import chain
+from jaxops._decay import decay
 from jaxops._elementwise import elementwise
 from jaxops._exponentials import below, log_total, peak
 from jaxops._sharding import is_split
@@ -60,7 +61,7 @@ def _is_label(x: Array, labels: Array) -> Array:
 
 
 def _other_exponentials(x: Array, labels: Array, top: Array) -> Array:
-    return jnp.where(_is_label(x, labels), 0, jnp.exp(below(x, top)))
+    return jnp.where(_is_label(x, labels), 0, decay(below(x, top)))
 
 
 def _live_weights(x: Array, weights: Array | None) -> Array:
@@ -77,9 +78,11 @@ def pick(x: Array, labels: Array, fill: float) -> Array:
     return jnp.where(inside, found, fill)
 
 
-def tally(x: Array, labels: Array, weights: Array | None, smooth: bool) -> Tally:
+def tally(
+    x: Array, labels: Array, weights: Array | None, smooth: bool, top: Array | None = None
+) -> Tally:
     """Sums up a slice of logits. `labels` count from its first class, and may lie outside."""
-    top = peak(x, (x.ndim - 1,))
+    top = peak(x, (x.ndim - 1,)) if top is None else top
     others = _other_exponentials(x, labels, top).sum(-1, keepdims=True)
     smoothing = None
     if smooth:
@@ -170,8 +173,3 @@ def penalty_backward(
 
 
 penalty = elementwise(penalty_value, penalty_backward, loss=True)
-
-
-def is_zero(value: object) -> bool:
-    """Whether an option is a plain 0, whose term need not be computed."""
-    return isinstance(value, int | float) and value == 0

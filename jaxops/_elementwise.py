@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._arrays import float_type, masked, reread, wide_type, widen, with_rank
+from jaxops._arrays import float_type, masked, wide_type, widen, with_rank
 from jaxops._autodiff import chain, differentiable
+from jaxops._fusion import reread, seal
 
 _HARMLESS = 0.5  # stands in for masked operands; it lies inside every op's domain
 
@@ -33,7 +34,7 @@ def elementwise(
         return [masked(with_rank(x.astype(dtype), ndim), where, _HARMLESS) for x in operands]
 
     def forward(where: Array | None, *operands: Array, **options: Any) -> tuple[Array, None]:
-        y = masked(value(*prepare(where, operands), **options), where)
+        y = masked(seal(value(*prepare(where, operands), **options)), where)
         return y if loss else y.astype(float_type(*operands[:data])), None
 
     def pull_back(

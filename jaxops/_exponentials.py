@@ -45,9 +45,8 @@ class Normalizer(NamedTuple):
         return below(x, self.top) - log_total(self.total)
 
 
-def normalizer(x: Array, axes: Axes) -> Normalizer:
-    """Sums the exponentials of each row."""
-    top = peak(x, axes)
+def normalizer(x: Array, top: Array, axes: Axes) -> Normalizer:
+    """Sums the exponentials of each row, given its `peak`."""
     return Normalizer(top, jnp.exp(below(x, top)).sum(axes, keepdims=True))
 
 

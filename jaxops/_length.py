@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -36,7 +37,7 @@ def finite(x: Array) -> Array:
 
 
 def measure(sum_of_squares: Callable[[Stretch], Array], *, saturate: bool = False) -> Length:
-    """Measures vectors in one pass, and in a second only if one of them needs rescaling.
+    """Measures vectors in one pass, and in a second (on CPU, only) if one needs rescaling.
 
     Args:
         sum_of_squares: Applies the function that it is given to the entries, and sums their
@@ -54,4 +55,6 @@ def measure(sum_of_squares: Callable[[Stretch], Array], *, saturate: bool = Fals
         again = sum_of_squares(lambda x: (finite(x) if saturate else x) * factor)
         return jnp.where(factor == 1, plain, again)
 
+    if jax.default_backend() != "cpu":  # on a GPU, a branch waits for the host
+        return Length(factor, root(rescaled()))
     return Length(factor, root(lax.cond((factor == 1).all(), lambda: plain, rescaled)))

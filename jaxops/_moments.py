@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._arrays import Axes, is_static, masked, ratio, reread, root, wide_type, widen
+from jaxops._arrays import Axes, is_static, masked, ratio, root, wide_type, widen
+from jaxops._fusion import reread
 from jaxops._sharding import AxisName, is_split, max_across, sum_across
 
 
@@ -14,9 +15,9 @@ class Center(NamedTuple):
     """A mean in two parts. Their sum would round away the digits that the spread needs."""
 
     pivot: Array
-    """A number amid the data, whose subtraction is exact or nearly so."""
+    """The mean, rounded. Its subtraction from the data is exact or nearly so."""
     offset: Array
-    """The mean of the data less the pivot."""
+    """What the rounding took off."""
 
 
 def count(x: Array, where: Array | None, axes: Axes, axis_name: AxisName = None) -> Array:
@@ -33,6 +34,12 @@ def deviations(x: Array, where: Array | None, center: Center | None) -> Array:
     """The widened `x` less its mean, if it has one, and 0 where it is masked."""
     x = masked(widen(x), where)
     return x if center is None else masked((x - center.pivot) - center.offset, where)
+
+
+def from_pivot(x: Array, where: Array | None, center: Center | None) -> Array:
+    """`deviations` plus the offset, for a sum: each step fused into one costs, so correct after."""
+    x, center = reread((x, center))
+    return masked(widen(x) if center is None else widen(x) - center.pivot, where)
 
 
 def find_center(
@@ -54,7 +61,9 @@ def find_center(
         top = jnp.where(n == 0, 0, max_across(top, axis_name))
         pivot = top + mean_from(top)
     pivot = lax.stop_gradient(pivot)
-    return Center(pivot, mean_from(pivot))
+    offset = mean_from(pivot)
+    rounded = lax.stop_gradient(pivot + offset)
+    return Center(rounded, (pivot - rounded) + offset)
 
 
 def _median_of_three(x: Array, axes: Axes) -> Array:
@@ -80,10 +89,13 @@ def mean_square(
     axis_name: AxisName = None,
 ) -> Array:
     """The mean of the squared deviations: the biased variance, if there is a center."""
-    x, center = reread((x, center))
     shrink = 2.0**-12  # so that the sum of a billion squares of 1e17 is finite
-    total = jnp.square(deviations(x, where, center) * shrink).sum(axes, keepdims=True)
-    return sum_across(total, axis_name) * ratio(shrink**-2, n)
+    total = jnp.square(from_pivot(x, where, center) * shrink).sum(axes, keepdims=True)
+    about_pivot = sum_across(total, axis_name) * ratio(shrink**-2, n)
+    if center is None:
+        return about_pivot
+    variance = about_pivot - jnp.square(center.offset)
+    return jnp.where(variance < 0, 0, variance)
 
 
 def inverse_spread(variance: Array, epsilon: Array) -> Array:

@@ -1,5 +1,7 @@
 """Elementwise activations."""
 
+from collections.abc import Callable, Sequence
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +14,13 @@ from jaxops._elementwise import elementwise
 from jaxops._logistic import negative_log_sigmoid, odds, sigmoid_slope, tail, tail_times
 
 __all__ = ["elu", "log_sigmoid", "selu", "sigmoid", "silu", "softsign", "swiglu"]
+
+
+def _with_constants(
+    value: Callable[..., Array], backward: Callable[..., Sequence[Array]], *constants: float
+) -> Callable[..., Array]:
+    """A rule with its parameters built in. Each operand costs an eager call some microseconds."""
+    return elementwise(lambda x: value(x, *constants), lambda g, x: backward(g, x, *constants)[:1])
 
 
 def _sigmoid_value(x: Array) -> Array:
@@ -98,6 +107,7 @@ def _elu_backward(
 
 
 _elu = elementwise(_elu_value, _elu_backward)
+_default_elu = _with_constants(_elu_value, _elu_backward, 1.0, 1.0)
 
 
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> Array:
@@ -115,13 +125,14 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> Array:
         0.5
     """
     x = check.real("elu", "x", x)
+    if check.is_plain(alpha, 1) and check.is_plain(scale, 1):
+        return _default_elu(None, x)
     alpha = check.fitting("elu", "alpha", alpha, check.shape_of(x))
     scale = check.fitting("elu", "scale", scale, check.shape_of(x))
     return _elu(None, x, alpha, scale)
 
 
-_SELU = (1.6732632423543772, 1.0507009873554805)
-_selu = elementwise(lambda x: _elu_value(x, *_SELU), lambda g, x: _elu_backward(g, x, *_SELU)[:1])
+_selu = _with_constants(_elu_value, _elu_backward, 1.6732632423543772, 1.0507009873554805)
 
 
 def selu(x: ArrayLike) -> Array:
@@ -147,11 +158,12 @@ def _silu_slopes(x: Array, beta: Array, source: bool = False) -> tuple[Array, Ar
     return slope, times(times(sigmoid_slope(z), x), x)
 
 
-def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool) -> list[Array]:
+def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool = False) -> list[Array]:
     return [chain(g, slope) for slope in _silu_slopes(x, beta, source)]
 
 
 _silu = elementwise(_silu_value, _silu_backward)
+_default_silu = _with_constants(_silu_value, _silu_backward, 1.0)
 
 
 def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Array:
@@ -170,9 +182,10 @@ def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Ar
         >>> print(jax.vmap(jax.grad(jaxops.silu))(jnp.array([-jnp.inf, 0, jnp.inf])))
         [0.  0.5 1. ]
     """
-    x = check.real("silu", "x", x)
-    beta = check.fitting("silu", "beta", beta, check.shape_of(x))
-    return _silu(None, x, beta, source=check.follows_source("silu", rule))
+    x, source = check.real("silu", "x", x), check.follows_source("silu", rule)
+    if check.is_plain(beta, 1):
+        return _default_silu(None, x)
+    return _silu(None, x, check.fitting("silu", "beta", beta, check.shape_of(x)), source=source)
 
 
 def _swiglu_value(gate: Array, up: Array, beta: Array) -> Array:

@@ -8,9 +8,18 @@ from jax import Array, lax
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
-from jaxops._arrays import along, float_type, masked, other_axes, ratio, reread, wide_type, widen
+from jaxops._arrays import along, float_type, masked, other_axes, ratio, wide_type, widen
 from jaxops._autodiff import compiled, differentiable
-from jaxops._moments import Center, count, deviations, find_center, inverse_spread, mean_square
+from jaxops._fusion import reread
+from jaxops._moments import (
+    Center,
+    count,
+    deviations,
+    find_center,
+    from_pivot,
+    inverse_spread,
+    mean_square,
+)
 from jaxops._sharding import AxisName, sum_across
 
 __all__ = [
@@ -143,9 +152,9 @@ def _training_backward(
     (g, _), (center, inverse, n) = gs, saved
     batch, gain = other_axes((axis,), x.ndim), _spread(x, axis, *vectors)[0] * inverse
     dbias = masked(widen(reread(g)), where).sum(batch, keepdims=True)
-    g2, x2, center2 = reread((g, x, center))
-    dscale = (masked(widen(g2), where) * deviations(x2, where, center2)).sum(batch, keepdims=True)
-    dscale *= inverse
+    g2, x2 = reread((g, x))
+    moment = (masked(widen(g2), where) * from_pivot(x2, where, center)).sum(batch, keepdims=True)
+    dscale = (moment - center.offset * dbias) * inverse
     mean_g, mean_gx = (sum_across(total, axis_name) * ratio(1.0, n) for total in (dbias, dscale))
     dx = (widen(g) - mean_g - deviations(x, where, center) * (inverse * mean_gx)) * gain
     per_channel = (dscale, dbias, -0.5 * dscale * gain * inverse)

@@ -8,8 +8,9 @@ from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
 from jaxops._arrays import ratio, times, wide_type, with_rank
 from jaxops._autodiff import chain, compiled, differentiable
-from jaxops._class_terms import Tally, Terms, is_zero, logits_cotangent, penalty, tally, terms
-from jaxops._exponentials import Normalizer, example_logits
+from jaxops._class_terms import Tally, Terms, logits_cotangent, penalty, tally, terms
+from jaxops._exponentials import Normalizer, example_logits, peak
+from jaxops._fusion import reread
 from jaxops._labels import index_labels, label_weights
 from jaxops._reduction import Reduction, check_reduction, reduce_losses
 
@@ -35,8 +36,8 @@ def _uniform_cotangent(g: Terms, whole: Tally, x: Array) -> Array | None:
 def _index_value(
     where: Array | None, x: Array, labels: Array, weights: Array | None, *, axis: int, smooth: bool
 ) -> tuple[Terms, Tally]:
-    x = _rows(where, x, axis)
-    whole = tally(x, with_rank(labels[..., None], x.ndim), _class_vector(weights, x), smooth)
+    x, top = _rows(where, x, axis), peak(_rows(where, reread(x), axis), (x.ndim - 1,))
+    whole = tally(x, with_rank(labels[..., None], x.ndim), _class_vector(weights, x), smooth, top)
     return jax.tree.map(lambda term: term[..., 0], terms(whole)), whole
 
 
@@ -200,6 +201,6 @@ def softmax_cross_entropy(
         check.scalar(op, "label_smoothing", label_smoothing, 0, 1),
         check.scalar(op, "z_loss", z_loss),
         axis=axis,
-        smooth=not is_zero(label_smoothing),
+        smooth=not check.is_plain(label_smoothing, 0),
         reduction=check_reduction(op, reduction),
     )

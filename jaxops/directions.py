@@ -11,13 +11,13 @@ from jaxops._arrays import (
     float_type,
     masked,
     ratio,
-    reread,
     restore_axes,
     wide_type,
     widen,
     with_rank,
 )
 from jaxops._autodiff import chain, differentiable
+from jaxops._fusion import reread
 from jaxops._length import Length, Stretch, finite, measure
 
 __all__ = ["cosine_similarity", "normalize"]

@@ -7,17 +7,21 @@ from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
 from jaxops._arrays import masked, times, wide_type, with_rank
 from jaxops._autodiff import chain, differentiable
-from jaxops._exponentials import Normalizer, example_logits, normalizer
+from jaxops._exponentials import Normalizer, example_logits, normalizer, peak
 from jaxops._reduction import Reduction, reduce_losses
 
 __all__ = ["softmax_entropy", "softmax_kl_divergence"]
+
+
+def _normalizer(x: Array, axis: int) -> Normalizer:
+    return normalizer(x, peak(x, (axis,)), (axis,))
 
 
 def _entropy_value(
     where: Array | None, x: Array, *, axis: int
 ) -> tuple[Array, tuple[Normalizer, Array]]:
     x = example_logits(x, where, axis)
-    rows = normalizer(x, (axis,))
+    rows = _normalizer(x, axis)
     entropy = times(rows.probs(x), -rows.log_probs(x)).sum(axis, keepdims=True)
     return masked(entropy.squeeze(axis), where), (rows, entropy)
 
@@ -78,7 +82,7 @@ def _log_ratio(a: Array, b: Array, p: Normalizer, q: Normalizer) -> Array:
 
 def _kl_value(where: Array | None, a: Array, b: Array, *, axis: int) -> tuple[Array, _Saved]:
     a, b = _both(where, a, b, axis)
-    p, q = normalizer(a, (axis,)), normalizer(b, (axis,))
+    p, q = _normalizer(a, axis), _normalizer(b, axis)
     log_ratio = _log_ratio(a, b, p, q)
     # Where q rules out a class the divergence is inf, even if p has underflowed there.
     terms = jnp.where(log_ratio == jnp.inf, jnp.inf, times(p.probs(a), log_ratio))

@@ -10,7 +10,7 @@ from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
 from jaxops._arrays import is_static, wide_type
 from jaxops._autodiff import compiled
-from jaxops._class_terms import is_zero, penalty
+from jaxops._class_terms import penalty
 from jaxops._labels import index_labels, label_weights
 from jaxops._reduction import Reduction, check_reduction, reduce_losses
 from jaxops._sharding import AxisName, auto_partitioned, layout, may_be_partitioned
@@ -20,8 +20,8 @@ from jaxops._vocabulary_chunks import chunked_terms
 __all__ = ["linear_cross_entropy"]
 
 _OP = "linear_cross_entropy"
-_TOKENS_PER_CHUNK = 160
-_CLASSES_PER_CHUNK = 512
+_TOKENS_PER_CHUNK = 352
+_CLASSES_PER_CHUNK = 1024
 
 
 def _even_size(total: int, limit: int) -> int:
@@ -152,7 +152,7 @@ def linear_cross_entropy(
         w,
         bias,
         softcap,
-        smooth=not is_zero(label_smoothing),
+        smooth=not check.is_plain(label_smoothing, 0),
         reduction=check_reduction(_OP, reduction),
         chunk_size=chunk_size,
         axis_name=axis_name,

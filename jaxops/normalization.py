@@ -7,8 +7,9 @@ from jax import Array, lax
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike, Axis
-from jaxops._arrays import Axes, along, float_type, masked, other_axes, ratio, reread, widen
+from jaxops._arrays import Axes, along, float_type, masked, other_axes, ratio, widen
 from jaxops._autodiff import differentiable
+from jaxops._fusion import reread
 from jaxops._moments import Center, count, deviations, find_center, inverse_spread, mean_square
 from jaxops._sharding import is_split
 

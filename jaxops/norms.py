@@ -17,12 +17,12 @@ from jaxops._arrays import (
     drop_axes,
     float_type,
     masked,
-    reread,
     restore_axes,
     wide_type,
     with_rank,
 )
 from jaxops._autodiff import chain, differentiable
+from jaxops._fusion import reread
 from jaxops._length import Length, measure
 
 __all__ = ["l1_norm", "l2_norm", "squared_norm"]

@@ -10,13 +10,18 @@ from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike, Axis
 from jaxops._arrays import Axes, drop_axes, float_type, masked, restore_axes, widen
 from jaxops._autodiff import chain, differentiable
-from jaxops._exponentials import Normalizer, normalizer
+from jaxops._exponentials import Normalizer, normalizer, peak
+from jaxops._fusion import reread
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
 
 
 def _logits(x: Array, where: Array | None) -> Array:
     return masked(widen(x), where, -jnp.inf)
+
+
+def _normalizer(x: Array, where: Array | None, axes: Axes) -> Normalizer:
+    return normalizer(_logits(x, where), peak(_logits(reread(x), where), axes), axes)
 
 
 def _apply(
@@ -27,16 +32,23 @@ def _apply(
     return rule(check.mask(op, where, shape), x, axes=check.axes(op, axis, len(shape)), **rest)
 
 
-def _softmax_value(where: Array | None, x: Array, *, axes: Axes) -> tuple[Array, Normalizer]:
-    rows = normalizer(_logits(x, where), axes)
-    return masked(rows.probs(_logits(x, where)), where).astype(float_type(x)), rows
+def _probabilities(x: Array, where: Array | None, axes: Axes) -> Array:
+    # Clamps give the limits at ±inf here, as a select would split XLA:CPU's one pass in four.
+    x = _logits(x, where)
+    largest = jnp.finfo(x.dtype).max
+    x = jnp.minimum(x, largest)
+    e = jnp.exp(x - jnp.maximum(peak(x, axes), -largest))
+    return masked(e / jnp.maximum(e.sum(axes, keepdims=True), 0.5), where)
+
+
+def _softmax_value(where: Array | None, x: Array, *, axes: Axes) -> tuple[Array, None]:
+    return _probabilities(x, where, axes).astype(float_type(x)), None
 
 
 def _softmax_backward(
-    g: Array, rows: Normalizer, where: Array | None, x: Array, *, axes: Axes
+    g: Array, _: None, where: Array | None, x: Array, *, axes: Axes
 ) -> tuple[None, Array]:
-    p = rows.probs(_logits(x, where))
-    g = jnp.where(_logits(x, where) == -jnp.inf, 0, widen(g))  # log(p) sends inf to these
+    g, p = masked(widen(g), where), _probabilities(x, where, axes)
     return None, masked(p * (g - (g * p).sum(axes, keepdims=True)), where)
 
 
@@ -63,15 +75,16 @@ def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) ->
 
 
 def _log_softmax_value(where: Array | None, x: Array, *, axes: Axes) -> tuple[Array, Normalizer]:
-    rows = normalizer(_logits(x, where), axes)
-    return masked(rows.log_probs(_logits(x, where)), where, -jnp.inf).astype(float_type(x)), rows
+    rows = _normalizer(x, where, axes)
+    y = rows.log_probs(_logits(reread(x), where))
+    return masked(y, where, -jnp.inf).astype(float_type(x)), rows
 
 
 def _log_softmax_backward(
     g: Array, rows: Normalizer, where: Array | None, x: Array, *, axes: Axes
 ) -> tuple[None, Array]:
-    g = masked(widen(g), where)
-    dx = g - rows.probs(_logits(x, where)) * g.sum(axes, keepdims=True)
+    total = masked(widen(reread(g)), where).sum(axes, keepdims=True)
+    dx = widen(g) - rows.probs(_logits(x, where)) * total
     return None, masked(jnp.where(rows.total == 0, 0, dx), where)
 
 
@@ -94,7 +107,7 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None
 def _logsumexp_value(
     where: Array | None, x: Array, *, axes: Axes, keepdims: bool
 ) -> tuple[Array, Normalizer]:
-    rows = normalizer(_logits(x, where), axes)
+    rows = _normalizer(x, where, axes)
     return drop_axes(rows.logsumexp, axes, keepdims).astype(float_type(x)), rows
 
 

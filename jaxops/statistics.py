@@ -5,8 +5,9 @@ from jax import Array
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike, Axis
-from jaxops._arrays import Axes, drop_axes, float_type, masked, ratio, reread, restore_axes, root
+from jaxops._arrays import Axes, drop_axes, float_type, masked, ratio, restore_axes, root
 from jaxops._autodiff import chain, differentiable
+from jaxops._fusion import reread
 from jaxops._length import Length, measure
 from jaxops._moments import Center, count, deviations, find_center
 

@@ -9,9 +9,10 @@ from jax import Array
 
 from jaxops import _arguments as check
 from jaxops._arguments import ArrayLike
-from jaxops._arrays import float_type, reread, times, wide_type
+from jaxops._arrays import float_type, times, wide_type
 from jaxops._autodiff import chain, differentiable
 from jaxops._elementwise import elementwise
+from jaxops._fusion import reread, seal
 from jaxops._length import Length, Stretch, finite, measure
 
 __all__ = ["clip_by_global_norm", "global_norm", "l2_sgd_update"]
@@ -115,24 +116,26 @@ def _clip_value(limit: Array, *leaves: Array) -> tuple[list[Array], Length]:
     limit = limit.astype(dtype)
 
     def clip(x: Array) -> Array:
-        return jnp.where(length.value <= limit, x, length.divide(finite(x)) * limit)
+        wide = reread(x, length.scaled).astype(dtype)
+        return jnp.where(length.value <= limit, wide, length.divide(finite(wide)) * limit)
 
-    return [clip(x.astype(dtype)).astype(float_type(x)) for x in leaves], length
+    return [clip(x).astype(float_type(x)) for x in leaves], length
 
 
 def _clip_backward(gs: list[Array], length: Length, limit: Array, *leaves: Array) -> list[Array]:
     dtype = length.scaled.dtype
     kept = length.value <= limit.astype(dtype)
     limit = jnp.where(kept, 0, limit.astype(dtype))  # it may be inf
-    pairs = [
-        (g.astype(dtype), length.divide(finite(x.astype(dtype))))
-        for g, x in zip(gs, leaves, strict=True)
-    ]
-    radial = sum(((g * unit).sum() for g, unit in pairs), jnp.zeros_like(limit))
-    return [
-        jnp.where(kept, 0, radial),
-        *(jnp.where(kept, g, length.divide(g - unit * radial) * limit) for g, unit in pairs),
-    ]
+
+    def unit(x: Array) -> Array:
+        return length.divide(finite(x.astype(dtype)))
+
+    def pull_back(g: Array, x: Array) -> Array:
+        return jnp.where(kept, g, length.divide(g - unit(x) * radial) * limit)
+
+    products = (seal(g.astype(dtype) * unit(x)) for g, x in zip(*reread((gs, leaves)), strict=True))
+    radial = seal(sum((product.sum() for product in products), jnp.zeros_like(limit)))
+    return [jnp.where(kept, 0, radial), *map(pull_back, (g.astype(dtype) for g in gs), leaves)]
 
 
 _clip = differentiable(_clip_value, _clip_backward)

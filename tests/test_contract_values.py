@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from tests.helpers import close, cotangent, equal, f64, inf, nan, pull, run
+from tests.helpers import close, cotangent, equal, f64, inf, nan, pull, run, temporaries
 from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, for_each, shape
 
 
@@ -186,3 +186,14 @@ def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
     assert _size(vjp) <= _size(args) + _size(y) + statistics + gradients
     large = [x for x in jax.tree.leaves(vjp) if x.size >= 512 * 512]
     assert gradients or all(x.dtype == jnp.bfloat16 for x in large)
+
+
+@for_each(lambda op: op.out == "bf" and op.guarded)
+def test_a_sum_after_the_op_takes_no_copy_of_each_step(op):
+    args = op.inputs(b=1024, f=1024)
+
+    def loss(x, args):
+        return op({**args, op.data: x}).sum()
+
+    x = args[op.data]
+    assert temporaries(jax.value_and_grad(loss), x, args) < 2 * x.nbytes
