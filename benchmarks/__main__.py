@@ -10,6 +10,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import jax
+from tqdm import tqdm
+
+from benchmarks import report
+from benchmarks.cases import CASES, SIDES
+from benchmarks.chart import chart
+from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
+from benchmarks.results import Run
+from benchmarks.scaling import scaling
+from benchmarks.steps import STEPS
+
 # Without these, glibc returns every large array to the system, and the page faults of taking
 # it back outweigh the op. It reads them when a process starts.
 _ALLOCATOR = {
@@ -17,17 +28,6 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
-    os.execve(sys.executable, sys.orig_argv, _ALLOCATOR | dict(os.environ))
-
-import jax
-from tqdm import tqdm
-
-from benchmarks import report
-from benchmarks.cases import CASES, SIDES
-from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
-from benchmarks.scaling import scaling
-from benchmarks.steps import STEPS
 
 
 def _arguments() -> argparse.Namespace:
@@ -49,13 +49,15 @@ def _arguments() -> argparse.Namespace:
     if args.rounds < 1:
         parser.error("--rounds must be positive")
     try:
-        args.cases = [
-            c for c in CASES + STEPS if re.search(args.op, f"{c.name}") or args.op == c.group
-        ]
+        args.cases = [c for c in CASES + STEPS if re.search(args.op, c.name) or args.op == c.group]
     except re.error as error:
         parser.error(f"--op must be a regular expression: {error}")
     if not args.cases:
         parser.error(f"--op matches none of: {', '.join(c.name for c in CASES + STEPS)}")
+    args.sizes.sort(key=SIDES.__getitem__)
+    for file in filter(None, (args.json, args.tables, args.chart)):
+        if not file.parent.is_dir():
+            parser.error(f"cannot write {file}: there is no such folder")
     return args
 
 
@@ -72,7 +74,7 @@ def _machine() -> dict[str, Any]:
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
-    largest = max(args.sizes, key=SIDES.__getitem__)
+    largest = args.sizes[-1]
     names = [name for name in ENTRANTS if name not in args.skip]
     run: dict[str, Any] = {**_machine(), "races": [], "overheads": {}, "scaling": []}
     with tqdm(args.cases, unit="case") as progress:
@@ -92,17 +94,21 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     args = _arguments()
-    runs = [json.loads(file.read_text()) for file in args.load] if args.load else [_run(args)]
+    if args.load:
+        runs = [Run(json.loads(file.read_text())) for file in args.load]
+    else:
+        if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
+            os.execve(sys.executable, sys.orig_argv, _ALLOCATOR | dict(os.environ))
+        runs = [Run(_run(args))]
     if args.json:
-        args.json.write_text(json.dumps(runs[0]))
+        args.json.write_text(json.dumps(runs[0].record))
     tables = report.tables(runs)
     print(tables)
     if args.tables:
-        args.tables.write_text(tables, encoding="utf-8")
+        report.write(tables, args.tables)
     if args.chart:
-        from benchmarks.chart import chart
-
-        chart(runs).savefig(args.chart, dpi=110)
+        chart(runs).savefig(args.chart, dpi=100)
 
 
-main()
+if __name__ == "__main__":
+    main()

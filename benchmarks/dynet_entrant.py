@@ -1,7 +1,7 @@
 """DyNet, on the ops that came from it. Importing this module fails if it is not installed.
 
-DyNet runs on one thread, in float32. Its backward starts from a scalar, so it also pays for a dot
-product with the cotangent.
+DyNet runs on one thread, in float32. Each call copies the inputs into its graph, and its backward
+starts from a scalar, so it also pays for a dot product with the cotangent.
 """
 
 from typing import Any
@@ -52,26 +52,19 @@ def entrant(problem: Problem) -> Entrant | None:
     inputs, g = [node(x) for x in problem.args], node(problem.cotangent)
     if "rank" in case.name:  # it wants its scores in a row
         inputs = [dy.reshape(x, (1, problem.cotangent.size)) for x in inputs]
-        inputs[-1].forward()
-    g.forward()
-    dy.cg_checkpoint()
+    y = FORMS[case.name](*inputs)
+    loss = y if summed else dy.sum_batches(dy.dot_product(dy.reshape(y, g.dim()[0]), g))
 
-    def forward() -> Any:
-        dy.cg_revert()  # drops the nodes of the last call, and keeps the inputs
-        dy.cg_checkpoint()
-        y = FORMS[case.name](*inputs)
-        y.forward()
-        return y
+    def forward() -> None:
+        y.forward(recalculate=True)
 
-    def both() -> Any:
-        y = forward()
-        loss = y if summed else dy.sum_batches(dy.dot_product(dy.reshape(y, g.dim()[0]), g))
+    def both() -> None:
+        loss.forward(recalculate=True)
         loss.backward(full=True)
-        return y
 
     def results() -> list[Any]:
-        y = both().npvalue()
+        both()
         grads = [x.gradient().T for x in inputs[: case.learned]]
-        return [y, grads[0] * np.ravel(problem.cotangent)] if summed else [y, *grads]
+        return [y.npvalue(), *(x * np.ravel(problem.cotangent) if summed else x for x in grads)]
 
     return Entrant({"forward": forward, "vjp": both}, results)

@@ -1,26 +1,125 @@
-def tables(runs):
-    out = []
-    for r in runs[0]["races"]:
-        e = r["entrants"]
-        j = e["jaxops"]
-        out.append(
-            f"{r['case']:32}{r['dtype'][:2]} {j['vjp'] * 1e3:7.2f}ms t{j['temporary_bytes'] / 2**20:4.0f} r{j['residual_bytes'] / 2**20:4.0f} fwd {e['stock']['forward'] / j['forward']:.2f} | "
-            + "  ".join(
-                f"{k[:9]} {v['vjp'] / j['vjp']:.2f}{'' if v.get('right', 1) else '!'}"
-                for k, v in e.items()
-                if k != "jaxops" and "vjp" in v
-            )
-        )
-    for k, v in runs[0]["overheads"].items():
-        c = v["compile"]
-        e = v.get("eager")
-        out.append(
-            f"{k:32} compile {c['jaxops']:.3f} x{c['jaxops'] / c['stock']:.2f}"
-            + (
-                f" eager {e['jaxops'] * 1e6:.0f}us x{e['jaxops'] / e['jax.nn.sigmoid']:.1f}"
-                if e
-                else ""
-            )
-        )
-    out += [str(s) for s in runs[0]["scaling"]]
-    return "\n".join(out)
+"""The figures of one or more runs, as Markdown tables."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmarks.race import ENTRANTS
+from benchmarks.results import Run
+from benchmarks.targets import Outcome, outcomes
+
+_START, _END = "<!-- figures: written by python -m benchmarks -->\n", "<!-- end of figures -->\n"
+_NONE = "–"
+#: `(run, case) -> text`
+_Column = Callable[[Run, str], str]
+
+
+def _number(x: float | None) -> str:
+    if x is None:
+        return _NONE
+    return f"{x:.0f}" if x >= 100 or x == 0 else f"{x:.1f}" if x >= 10 else f"{x:.2f}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _by_case(runs: Sequence[Run], columns: dict[str, _Column]) -> str:
+    """One row for each case, without the rows and columns that are empty."""
+
+    def cell(column: _Column, case: str) -> str:
+        texts = [column(run, case) for run in runs]
+        return texts[0] if len(set(texts)) == 1 else " / ".join(texts)
+
+    cells = {c: {name: cell(f, c) for name, f in columns.items()} for c in runs[0].cases()}
+    cells = {case: row for case, row in cells.items() if set(row.values()) != {_NONE}}
+    names = [name for name in columns if any(row[name] != _NONE for row in cells.values())]
+    return _table(["", *names], ([f"`{c}`", *map(row.get, names)] for c, row in cells.items()))
+
+
+def _ratio(entrant: str, dtype: str, size: str, figure: str, run: Run, case: str) -> str:
+    figures = run.figures(case, entrant, dtype, size)
+    if figures.get("missing"):
+        return "missing"
+    return _number(run.ratio(case, entrant, dtype, size, figure)) + "†" * (
+        not figures.get("right", 1)
+    )
+
+
+def _amount(entrant: str, dtype: str, size: str, figure: str, run: Run, case: str) -> str:
+    amount = run.figures(case, entrant, dtype, size).get(figure)
+    if amount is None or figure == "vjp":
+        return _number(amount and amount * 1e3)
+    return f"{amount / 2**20:.0f}"
+
+
+def _outcome(outcome: Outcome) -> str:
+    if outcome.figure is None or outcome.met:
+        return _number(outcome.figure)
+    cases = ", ".join(f"`{case}`" for case in outcome.short)
+    return f"**{_number(outcome.figure)}, missed**" + (f" by {cases}" if cases else "")
+
+
+def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+    results = [row for row in zip(*map(outcomes, runs), strict=True) if any(o.figure for o in row)]
+    rows = ([row[0].what, row[0].target, *map(_outcome, row)] for row in results)
+    yield "Targets", _table(["what", "target", *(run.label for run in runs)], rows)
+
+    races = runs[0].record["races"]
+    sizes, dtypes = (list({race[key]: 0 for race in races}) for key in ("size", "dtype"))
+    for size in reversed(sizes):
+        for dtype in dtypes:
+            columns: dict[str, _Column] = {"ms": partial(_amount, "jaxops", dtype, size, "vjp")}
+            columns |= {e: partial(_ratio, e, dtype, size, "vjp") for e in list(ENTRANTS)[1:]}
+            columns["stock, forward"] = partial(_ratio, "stock", dtype, size, "forward")
+            yield f"Speed at {size} elements in {dtype}", _by_case(runs, columns)
+
+    for dtype in dtypes:
+        columns = {
+            f"{kind}, {entrant}": partial(_amount, entrant, dtype, sizes[-1], f"{kind}_bytes")
+            for kind in ("temporary", "residual")
+            for entrant in ("jaxops", "stock", "stock in float32")
+        }
+        yield f"MiB of memory at {sizes[-1]} elements in {dtype}", _by_case(runs, columns)
+
+    def overhead(kind: str, over: str | None, unit: float = 1) -> _Column:
+        return lambda run, case: _number((x := run.overhead(case, kind, over)) and x * unit)
+
+    columns = {
+        "compile, s": overhead("compile", None),
+        "× stock": overhead("compile", "stock"),
+        "eager call, µs": overhead("eager", None, 1e6),
+        "× stock, eager": overhead("eager", "stock"),
+        "× `jax.nn.sigmoid`": overhead("eager", "jax.nn.sigmoid"),
+    }
+    yield "Compile time and eager calls", _by_case(runs, columns)
+
+    def mebibytes(rows: Sequence[dict[str, float]], name: str) -> str:
+        return " / ".join(dict.fromkeys(_number(row[name] and row[name] / 2**20) for row in rows))
+
+    rows = (
+        [f"`{same[0]['case']}`", f"{same[0]['tokens']:,}", f"{same[0]['classes']:,}"]
+        + [mebibytes(same, name) for name in ("jaxops", "stock")]
+        for same in zip(*(run.record["scaling"] for run in runs), strict=False)
+    )
+    header = ["", "tokens", "classes", "jaxops", "stock"]
+    yield "MiB of temporaries as tokens and vocabulary grow", _table(header, rows)
+
+
+def tables(runs: Sequence[Run]) -> str:
+    machines = "".join(
+        f"- {run.record['device']}; Python {run.record['python']}; "
+        + ", ".join(f"{name} {version}" for name, version in run.record["versions"].items())
+        + "\n"
+        for run in runs
+    )
+    filled = [(title, table) for title, table in _sections(runs) if table.count("\n") > 2]
+    return machines + "".join(f"\n### {title}\n\n{table}" for title, table in filled)
+
+
+def write(text: str, file: Path) -> None:
+    """Writes the tables. In a page that holds some already, it replaces only those."""
+    before, marked, rest = (file.read_text("utf-8") if file.exists() else "").partition(_START)
+    after = rest.partition(_END)[2]
+    file.write_text(f"{before if marked else ''}{_START}\n{text}\n{_END}{after}", "utf-8")

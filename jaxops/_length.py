@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._arrays import ratio, root
+from jaxops._fusion import seal
 
 Stretch = Callable[[Array], Array]
 
@@ -49,10 +50,10 @@ def measure(sum_of_squares: Callable[[Stretch], Array], *, saturate: bool = Fals
     step = 2.0 ** (exponent * 5 // 8)
     factor = jnp.where(plain < 2.0 ** (-exponent // 2), step, jnp.ones_like(plain))
     factor = jnp.where(jnp.isinf(plain), 1 / step, factor)
-    factor = lax.optimization_barrier(factor)  # XLA would square a constant one, to inf
 
     def rescaled() -> Array:
-        again = sum_of_squares(lambda x: (finite(x) if saturate else x) * factor)
+        # Sealed, or XLA would square a constant factor by itself, to inf.
+        again = sum_of_squares(lambda x: seal((finite(x) if saturate else x) * factor))
         return jnp.where(factor == 1, plain, again)
 
     if jax.default_backend() != "cpu":  # on a GPU, a branch waits for the host

@@ -20,7 +20,7 @@ from jaxops._vocabulary_chunks import chunked_terms
 __all__ = ["linear_cross_entropy"]
 
 _OP = "linear_cross_entropy"
-_TOKENS_PER_CHUNK = 352
+_TOKENS_PER_CHUNK = 256
 _CLASSES_PER_CHUNK = 1024
 
 

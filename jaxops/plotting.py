@@ -260,11 +260,11 @@ def _mark(axes: "Axes", x: Floats, y: Floats, row: int, label: str) -> None:
 
 
 def _finish(figure: "Figure", titles: tuple[str, str], labels: tuple[str, ...]) -> "Figure":
-    legend = {}
+    legend: dict[str, Any] = {}
     for axes, title, label in zip(figure.axes, titles, labels, strict=True):
         axes.set_title(title, pad=24)
         axes.set_ylabel(label)
         axes.autoscale_view(scaley=axes.get_autoscaley_on())
         legend |= {name: line for line, name in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=3, frameon=False)
     return figure

@@ -1,0 +1,108 @@
+"""The project's targets for speed and memory, and how a run meets them."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.results import Run
+
+CORE = ("elementwise", "norm", "layer")
+ACTIVATIONS = ("sigmoid", "log_sigmoid", "softsign", "elu", "selu", "silu")
+LAYERS = ("layer_norm", "rms_norm", "batch_norm[NCHW]", "batch_norm[NHWC]")
+MEAN, PER_TOKEN = "linear_cross_entropy[mean]", "linear_cross_entropy[per token]"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    what: str
+    target: str
+    #: The figure, or `None` if the run did not measure it.
+    figure: float | None
+    met: bool = False
+    #: The cases that fall short, if the figure is the worst of several.
+    short: Sequence[str] = ()
+
+
+def _worst(
+    what: str,
+    bound: float,
+    cases: Sequence[str],
+    measure: Callable[[str], float | None],
+    upper: bool = False,
+) -> Outcome:
+    """Every case must reach the bound, or stay under it."""
+    found = {case: figure for case in cases if (figure := measure(case)) is not None}
+    short = [case for case, x in found.items() if (x > bound if upper else x < bound)]
+    figure = (max if upper else min)(found.values(), default=None)
+    target = f"{'≤' if upper else '≥'} {bound:g}"
+    return Outcome(what, target, figure, not short, short if len(cases) > 1 else ())
+
+
+def _overall(
+    what: str,
+    bound: float,
+    cases: Sequence[str],
+    measure: Callable[[str], float | None],
+    average: Callable[[list[float]], float] = statistics.geometric_mean,
+) -> Outcome:
+    found = [figure for case in cases if (figure := measure(case)) is not None]
+    return _worst(what, bound, ["all"], lambda _: average(found) if found else None)
+
+
+def outcomes(run: Run) -> Iterator[Outcome]:
+    """Speeds are of the value with its VJP at 16M elements, in float32 unless noted."""
+    core, chunked = run.cases(*CORE), run.cases("chunked")
+    ops = [*core, *run.cases("softmax")]
+    stock, half = run.ratio, partial(run.ratio, dtype="bfloat16")
+    leaner = partial(run.ratio, figure="temporary_bytes")
+
+    def against(entrant: str) -> Callable[[str], float | None]:
+        return partial(run.ratio, entrant=entrant)
+
+    def pytorch(case: str) -> float | None:
+        both = [run.ratio(case, entrant) for entrant in ("PyTorch", "torch.compile")]
+        return None if None in both else min(filter(None, both))
+
+    def mebibytes(case: str) -> float | None:
+        size = run.figures(case, "jaxops", "float32", "16M").get("temporary_bytes")
+        return size and size / 2**20
+
+    def share_ahead(ratios: list[float]) -> float:
+        return statistics.fmean(ratio > 1 for ratio in ratios)
+
+    yield _overall("elementwise ops, norms and layers against stock, mean", 1.2, core, stock)
+    yield _overall("the same in bfloat16", 1.7, core, half)
+    yield _worst("each op against stock, but for the chunked ones", 0.9, ops, stock)
+    yield _worst("the same in bfloat16", 0.9, ops, half)
+    yield _worst("activations and log loss, bfloat16", 1.4, [*ACTIVATIONS, "binary_log_loss"], half)
+    yield _overall("against the faster form of PyTorch, mean", 1, ops, pytorch)
+    yield _overall("share of ops ahead of that form", 0.8, ops, pytorch, share_ahead)
+    yield _worst("each op against DyNet", 1, ops, against("DyNet"))
+    streaming = run.cases("elementwise", "norm")
+    yield _worst(
+        "share of the roofline, elementwise ops and norms", 0.7, streaming, against("roofline")
+    )
+    yield _worst("layer, RMS and batch norm against Flax", 1.5, LAYERS, stock)
+    yield _worst("`rms_norm` against Flax", 1.4, LAYERS[1:2], stock)
+    yield _worst("`layer_norm` against Flax", 1.25, LAYERS[:1], stock)
+    yield _worst("`batch_norm` against Flax, both layouts", 1.15, LAYERS[2:], stock)
+    yield _worst("`batch_norm_inference`, bfloat16", 3, ["batch_norm_inference"], half)
+    yield _worst("`swiglu`, bfloat16", 1.4, ["swiglu"], half)
+    yield _worst("`softmax_cross_entropy`, bfloat16", 1.15, ["softmax_cross_entropy"], half)
+    yield _worst("Euclidean `cdist` against broadcasting", 4, ["cdist[euclidean]"], stock)
+    metrics = [case for case in chunked if case.startswith("cdist")]
+    yield _worst("`cdist`, MiB of temporaries", 24, metrics, mebibytes, upper=True)
+    yield _worst("`linear_cross_entropy`, mean, against stock", 1.15, [MEAN], stock)
+    yield _worst("the same per token", 0.9, [PER_TOKEN], stock)
+    yield _worst("both forms, times less temporary memory", 12, [MEAN, PER_TOKEN], leaner)
+    for entrant in ("lax.map", "tokamax", "PyTorch"):
+        yield _worst(f"both forms against {entrant}", 1, [MEAN, PER_TOKEN], against(entrant))
+    yield _worst("transformer step against stock", 1.1, ["transformer"], stock)
+    yield _worst("the same, times less temporary memory", 3, ["transformer"], leaner)
+    compiling = partial(run.overhead, kind="compile")
+    yield _worst("compile time over stock's", 2, ops, partial(compiling, over="stock"), upper=True)
+    yield _worst("compile time of the chunked ops, seconds", 2, chunked, compiling, upper=True)
+    eager = partial(run.overhead, kind="eager", over="jax.nn.sigmoid")
+    unary = ["sqrt", "safe_sqrt", *ACTIVATIONS]
+    yield _worst("eager unary call over `jax.nn.sigmoid`'s", 3, unary, eager, upper=True)

@@ -1,0 +1,73 @@
+"""The benchmark's own logic. No test here depends on a time."""
+
+import dataclasses
+import sys
+
+import jax
+import pytest
+
+import jaxops
+from benchmarks import report
+from benchmarks.cases import CASES
+from benchmarks.chart import chart
+from benchmarks.race import pose, race
+from benchmarks.results import Run
+from benchmarks.targets import outcomes
+from tests.table import OPS
+
+SIGMOID = next(case for case in CASES if case.name == "sigmoid")
+
+
+def test_every_rule_is_raced():
+    raced = {case.name.partition("[")[0] for case in CASES}
+    assert raced == {op.name for op in OPS if op.has_rule}
+
+
+def test_a_wrong_result_of_ours_stops_the_run():
+    wrong = dataclasses.replace(SIGMOID, ours=jaxops.softsign)
+    with pytest.raises(ArithmeticError, match="sigmoid in float32 is off by"):
+        race(pose(wrong, "256", "float32"), ["jaxops"], 1)
+
+
+def test_a_wrong_peer_is_marked_and_an_absent_one_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "benchmarks.dynet_entrant", None)
+    case = dataclasses.replace(SIGMOID, rivals={"lax.map": jax.lax.stop_gradient})
+    figures = race(pose(case, "256", "float32"), ["jaxops", "stock", "lax.map", "DyNet"], 1)
+    assert [figures[name]["right"] for name in ("jaxops", "stock", "lax.map")] == [1, 1, 0]
+    assert figures["DyNet"] == {"missing": True}
+    assert figures["jaxops"]["residual_bytes"] == 0
+    assert figures["stock"]["residual_bytes"] == 256 * 4
+
+
+@pytest.fixture
+def run():
+    def raced(case, stock):
+        entrants = {"jaxops": {"vjp": 0.01}, "stock": {"vjp": stock}, "DyNet": {"missing": True}}
+        setting = {"group": "elementwise", "size": "16M", "dtype": "float32"}
+        return {"case": case, **setting, "entrants": entrants}
+
+    machine = {"device": "abacus", "python": "3", "versions": {"jax": "1"}}
+    races = [raced("elu", 0.08), raced("sqrt", 0.005)]
+    return Run({**machine, "races": races, "overheads": {}, "scaling": []})
+
+
+def test_a_missed_target_is_reported_with_its_case(run):
+    mean, _, each, *_ = outcomes(run)
+    assert (mean.figure, mean.met) == (pytest.approx(2), True)
+    assert (each.figure, each.met, each.short) == (0.5, False, ["sqrt"])
+    tables = report.tables([run])
+    assert "**0.50, missed** by `sqrt`" in tables
+    assert "| `elu` | 10.0 | 8.00 | missing |" in tables
+    assert chart([run]).axes[0].collections[0].get_offsets()[:, 0].tolist() == [8, 0.5]
+
+
+def test_new_tables_replace_only_the_old_ones(tmp_path):
+    page = tmp_path / "page.md"
+    report.write("old figures", page)
+    page.write_text(f"# Title\n{page.read_text()}Method\n")
+    report.write("new figures", page)
+    text = page.read_text()
+    assert text.startswith("# Title\n")
+    assert text.endswith("Method\n")
+    assert "new figures" in text
+    assert "old" not in text
