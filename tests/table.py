@@ -14,7 +14,7 @@ import pytest
 import jaxops
 from tests.helpers import run_in_float64
 
-SIZES = {"b": 8, "f": 5, "m": 3, "v": 7}  # batch, features, other points, vocabulary
+SIZES = {"b": 8, "f": 6, "m": 3, "v": 10}  # batch, features, other points, vocabulary
 DOMAINS = {
     "real": lambda rng, shape: rng.standard_normal(shape) * 1.5,
     "positive": lambda rng, shape: rng.uniform(0.5, 2, shape),

@@ -57,3 +57,18 @@ def test_the_hessian_does_not_vanish_at_an_optimum():
 def test_second_derivatives_follow_the_rule_at_a_kink():
     # The rule's slope at a tie is 0, where the formula's would be 1/2.
     equal(jax.hessian(lambda a: jaxops.maximum(a, 1.0) ** 2)(1.0), 0)
+
+
+@pytest.mark.parametrize(
+    ("op", "stock"),
+    [
+        (jaxops.l2_norm, jnp.linalg.norm),
+        (lambda x: jaxops.layer_norm(x)[0], lambda x: jax.nn.standardize(x)[0]),
+        (lambda x: jaxops.softmax_cross_entropy(x, 0), lambda x: -jax.nn.log_softmax(x)[0]),
+    ],
+)
+def test_third_derivatives(op, stock):
+    def third(fun):
+        return jax.jit(jax.jacrev(jax.hessian(fun)))(jnp.array([0.5, -1.0, 2.0]))
+
+    close(third(op), third(stock), 1e-4, 1e-5)

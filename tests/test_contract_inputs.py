@@ -12,6 +12,8 @@ import jaxops
 from tests.helpers import close, equal, pull, run
 from tests.table import for_each, shape
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 PYTREES = ("global_norm", "clip_by_global_norm", "l2_sgd_update")  # to these a list is a tree
 
 
@@ -90,23 +92,24 @@ def test_debug_nans_stays_quiet_at_zero(op):
 def test_negative_and_tuple_axes(op):
     def split_features(args):
         args = {k: x.reshape(*x.shape[:-1], 2, 3) if x.ndim else x for k, x in args.items()}
-        return op(args, axis=(-1, 1)).reshape(shape(op.out, f=6))
+        return op(args, axis=(-1, 1)).reshape(shape(op.out))
 
-    args = op.inputs(f=6)
-    close(run(split_features, args), run(op.stock, args), 1e-4, 2e-5)
+    close(run(split_features, op.inputs()), op.expected, 1e-4, 2e-5)
 
 
-@for_each(lambda op: _takes("axis")(op) and op.name != "l2_distance")
+@for_each(lambda op: _takes("axis")(op))
 def test_a_leading_axis(op):
+    def turn(args):
+        return {k: jnp.atleast_2d(x).T if k == "b" else x.T for k, x in args.items()}
+
     def transposed(args):
-        return op({k: x.T for k, x in args.items()}, axis=0).T
+        return op(turn(args), axis=0).T
 
     if op.labels:
         labels = np.arange(8) * 3 % 4
 
         def transposed(args):
-            args = {k: x.T for k, x in args.items()}
-            return getattr(jaxops, op.name)(**args, labels=labels, axis=0)
+            return getattr(jaxops, op.name)(**turn(args), labels=labels, axis=0)
 
     close(run(transposed, op.inputs()), op.expected, 1e-4, 2e-5)
 

@@ -9,6 +9,8 @@ from jax.sharding import PartitionSpec as P
 from tests.helpers import close, mesh, run
 from tests.table import for_each
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 LOOSE = (1e-4, 2e-5)
 
 
@@ -54,13 +56,11 @@ def test_explicit_mesh_with_a_sharded_batch(op):
 
 @for_each()
 def test_explicit_mesh_with_sharded_features(op):
-    devices, sizes = mesh("Explicit", data=2, model=2), {"f": 6, "v": 8}
-    args = op.inputs(**sizes)
+    devices, args = mesh("Explicit", data=2, model=2), op.inputs()
     split = {"v": "model"} if any("v" in op.axes(name) for name in args) else {"f": "model"}
-    expected = run(op.stock, args)
     with jax.set_mesh(devices):
         found = run(op, _place(args, devices, _specs(op, b="data", **split)))
-    close(found, expected, *LOOSE)
+    close(found, op.expected, *LOOSE)
 
 
 @for_each()

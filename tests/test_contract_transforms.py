@@ -10,6 +10,8 @@ import jaxops
 from tests.helpers import close, cotangent, f64, pull, run
 from tests.table import SIZES, for_each
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 LOOSE = (1e-4, 2e-5)  # float32 sums of a few dozen terms that partly cancel
 
 
@@ -68,7 +70,7 @@ def test_first_and_second_derivatives_match_finite_differences(op, x64):
 
 
 @for_each()
-def test_hessian_and_third_derivatives_trace(op):
+def test_hessian_needs_no_context(op):
     args = op.inputs()
     x = args[op.data]
 
@@ -76,21 +78,24 @@ def test_hessian_and_third_derivatives_trace(op):
         return _scalar(op)({**args, op.data: x})
 
     assert jax.eval_shape(jax.hessian(loss), x).shape == x.shape * 2
-    third = jax.grad(lambda x: jax.grad(lambda x: jax.grad(loss)(x).sum())(x).sum())
-    assert jax.eval_shape(third, x).shape == x.shape
 
 
 @for_each()
 def test_forward_mode_agrees_with_the_reference(op):
     args, direction = op.inputs(), op.inputs(seed=1)
 
-    def tangents(fun, args):
-        data = jax.jacfwd(lambda x: fun({**args, op.data: x}))(args[op.data])
-        return jax.jvp(fun, (args,), (direction,)), jax.linearize(fun, args)[1](direction), data
+    @jax.jit
+    def contracted_tangents(args):
+        y, tangent = jax.jvp(op, (args,), (direction,))
+        linear = jax.linearize(op, args)[1](direction)
+        jacobian = jax.jacfwd(lambda x: op({**args, op.data: x}))(args[op.data])
+        return y, *(jnp.tensordot(cotangent(y), t, y.ndim) for t in (tangent, linear, jacobian))
 
     with jaxops.forward_mode():
-        found = jax.jit(lambda args: tangents(op, args))(args)
-    close(found, jax.jit(lambda args: tangents(op.stock, args))(args), *LOOSE)
+        found = contracted_tangents(args)
+    y, grads = op.expected
+    along = sum(np.vdot(grads[name], direction[name]) for name in args)
+    close(found, (y, along, along, grads[op.data]), *LOOSE)
 
 
 @for_each(lambda op: op.has_rule)

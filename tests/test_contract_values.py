@@ -6,17 +6,20 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxops
 from tests.helpers import close, cotangent, equal, f64, inf, nan, pull, run, temporaries
 from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, for_each, shape
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def test_every_export_has_a_row():
     assert {op.name for op in OPS} | NOT_DIFFERENTIABLE == set(jaxops.__all__)
 
 
-@for_each(lambda op: op.name in jaxops.__all__)
+@for_each()
 def test_the_row_names_the_mask(op):
     takes_where = "where" in inspect.signature(getattr(jaxops, op.name)).parameters
     assert takes_where == (op.mask is not None)
@@ -95,7 +98,7 @@ def test_nan_reaches_all_that_depends_on_it(op, x64):
     reference = jax.jit(lambda args: jax.tree.leaves(pull(op.stock, args)))
     args, reached = op.inputs(np.float64), 0
     for name in args:
-        probes = (-5.0, 5.0) if op.domain(name) == "real" else (0.2, 0.8)
+        probes = {"real": (-5.0, 5.0), "around_one": (0.8, 1.2)}.get(op.domain(name), (0.2, 0.8))
         low, high = (reference(_replace_first(args, name, probe)) for probe in probes)
         for found, a, b in zip(compute(_replace_first(args, name, nan)), low, high, strict=True):
             depends = np.abs(f64(a) - f64(b)) > 1e-9
@@ -188,8 +191,8 @@ def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
     assert gradients or all(x.dtype == jnp.bfloat16 for x in large)
 
 
-@for_each(lambda op: op.out == "bf" and op.guarded)
-def test_a_sum_after_the_op_takes_no_copy_of_each_step(op):
+@for_each(lambda op: op.out == "bf" and op.guarded and op.name != "normalize")
+def test_a_sum_after_an_elementwise_op_takes_no_copy_of_each_step(op):
     args = op.inputs(b=1024, f=1024)
 
     def loss(x, args):

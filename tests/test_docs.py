@@ -49,7 +49,7 @@ def test_page(page):
     for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(block, page.name, "exec"), names)
-        promised = re.findall(r"^ *print\(.*\)  # (.*)$", block, re.MULTILINE)
+        promised = re.findall(r"^ *print\(.*\)(?:  |\n *)# (.*)$", block, re.MULTILINE)
         assert printed.getvalue().splitlines() == promised
 
 

@@ -15,6 +15,8 @@ from jaxops import linear_cross_entropy
 from tests.helpers import close, mesh, nan, normal, pull, run
 from tests.table import linear_loss
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0}
 LOOSE = (1e-4, 1e-5)
 

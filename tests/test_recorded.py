@@ -36,9 +36,15 @@ def _results(case, **options):
     cotangent, op = _array(case["cotangent"]), getattr(jaxops, case["op"])
     if "loss" in case["op"] and cotangent.ndim == 0:
         options["reduction"] = "sum"
-    y, pull_back = jax.vjp(partial(op, **case["params"], **options), *map(_array, case["inputs"]))
+
+    @jax.jit
+    def compute(cotangent, *inputs):
+        y, pull_back = jax.vjp(partial(op, **case["params"], **options), *inputs)
+        return y, pull_back(cotangent)
+
+    y, grads = compute(cotangent, *map(_array, case["inputs"]))
     pairs = {"value": (y, case["value"])}
-    for i, pair in enumerate(zip(pull_back(cotangent), case["grads"], strict=True)):
+    for i, pair in enumerate(zip(grads, case["grads"], strict=True)):
         pairs[f"input {i}"] = pair
     return {
         name: (ours, _array(theirs)) for name, (ours, theirs) in pairs.items() if theirs is not None
