@@ -2,11 +2,13 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import jax
 from tqdm import tqdm
 
 from benchmarks import report
-from benchmarks.cases import CASES, SIDES
+from benchmarks.cases import CASES, SIDES, Case
 from benchmarks.chart import chart
 from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
@@ -35,6 +37,7 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--op", default="", metavar="REGEX", help="only the cases whose name or group matches")
     add("--quick", action="store_true", help="tiny inputs and one round, to look for errors")
+    add("--thorough", action="store_true", help="race slow ops and entrants in every setting")
     add("--sizes", nargs="+", choices=SIDES, default=["64K", "16M"], help="elements of an input")
     add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     add("--skip", nargs="+", choices=list(ENTRANTS)[2:], default=[], help="entrants to leave out")
@@ -73,20 +76,30 @@ def _machine() -> dict[str, Any]:
     return {"device": device, "python": platform.python_version(), "versions": versions}
 
 
-def _run(args: argparse.Namespace) -> dict[str, Any]:
-    largest = args.sizes[-1]
+def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, list[str]]]:
+    """The size, dtype and entrants of each race. The slow ones run in the main setting only."""
     names = [name for name in ENTRANTS if name not in args.skip]
+    if case.group == "step":  # in bfloat16 each layer rounds, so float64 could not vouch for it
+        yield args.sizes[-1], "float32", names
+        return
+    for setting in itertools.product(args.sizes, args.dtypes):
+        if args.thorough or setting == (args.sizes[-1], args.dtypes[0]):
+            yield *setting, names
+        elif case.group != "chunked" or args.quick:
+            slow = ("torch.compile",) if setting[1] == "float32" else ("torch.compile", "PyTorch")
+            yield *setting, [name for name in names if name not in slow]
+
+
+def _run(args: argparse.Namespace) -> dict[str, Any]:
     run: dict[str, Any] = {**_machine(), "races": [], "overheads": {}, "scaling": []}
     with tqdm(args.cases, unit="case") as progress:
         for case in progress:
             progress.set_description(case.name)
-            # Whole steps in bfloat16 round in every layer, so float64 could not vouch for them.
-            settings = [(size, dtype) for size in args.sizes for dtype in args.dtypes]
-            for size, dtype in [(largest, "float32")] if case.group == "step" else settings:
+            for size, dtype, names in _settings(case, args):
                 figures = race(pose(case, size, dtype), names, args.rounds)
                 label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
                 run["races"].append({**label, "entrants": figures})
-            run["overheads"][case.name] = overheads(case, largest, args.rounds)
+            run["overheads"][case.name] = overheads(case, args.sizes[-1], args.rounds)
             if case.name.startswith("linear_cross_entropy"):
                 run["scaling"] += scaling(case)
     return run

@@ -50,9 +50,9 @@ def entrant(problem: Problem) -> Entrant | None:
         return dy.inputTensor(np.ravel(x))
 
     inputs, g = [node(x) for x in problem.args], node(problem.cotangent)
-    if "rank" in case.name:  # it wants its scores in a row
-        inputs = [dy.reshape(x, (1, problem.cotangent.size)) for x in inputs]
-    y = FORMS[case.name](*inputs)
+    # The rank loss wants its scores in a row.
+    rows = [dy.reshape(x, (1, problem.cotangent.size)) for x in inputs if "rank" in case.name]
+    y = FORMS[case.name](*rows or inputs)
     loss = y if summed else dy.sum_batches(dy.dot_product(dy.reshape(y, g.dim()[0]), g))
 
     def forward() -> None:

@@ -19,7 +19,8 @@ from benchmarks.jax_entrants import cast, compile_seconds, jitted, value_and_vjp
 #: The largest relative error, in the 2-norm of each result, that counts as right.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2}
 _SAMPLE_SECONDS = 0.005  # short calls are repeated until a sample takes this long
-_SETTLE_SECONDS = 0.03
+_SLOW_SECONDS = 0.15  # slower calls take part in a third of the rounds
+_SETTLE_SECONDS = 0.02
 
 
 def _peer(module: str, problem: Problem, **options: Any) -> Entrant | None:
@@ -65,10 +66,12 @@ def relative_error(found: Any, exact: list[Any]) -> float:
     """The worst over the value and the gradients; NaN if any holds a NaN."""
 
     def error(x: Any, right: Any) -> Any:
-        x = np.asarray(x).astype(np.float64)
+        x = np.asarray(x)
         if x.size < right.size:  # an entrant that sums its losses
             right = right.sum()
-        return np.sqrt(np.square(x.reshape(right.shape) - right).sum() / np.square(right).sum())
+        return np.linalg.norm(np.ravel(x).astype(np.float64) - np.ravel(right)) / np.linalg.norm(
+            right
+        )
 
     return float(np.max([error(*pair) for pair in zip(jax.tree.leaves(found), exact, strict=True)]))
 
@@ -86,12 +89,14 @@ def median_seconds(
     """Times the calls in turn, in a new order each round."""
     repeats = {}
     for name, call in calls.items():
-        call()
+        call()  # it may compile
         repeats[name] = 1 + int(_SAMPLE_SECONDS / _clock(call, 1))
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
-    for _ in range(rounds):
+    for done in range(rounds):
         for name in order.sample(list(calls), len(calls)):
+            if 3 * done >= rounds and min(samples[name]) > _SLOW_SECONDS:
+                continue
             samples[name].append(_clock(calls[name], repeats[name]))
             if name in spinning:
                 time.sleep(_SETTLE_SECONDS)
@@ -121,9 +126,10 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
                 )
     del exact
     spinning = [name for name, entrant in entrants.items() if entrant.spins]
+    shares = {"forward": (rounds + 1) // 2, "vjp": rounds}
     for each in PASSES:
         calls = {name: entrant.calls[each] for name, entrant in entrants.items()}
-        for name, seconds in median_seconds(calls, rounds, spinning).items():
+        for name, seconds in median_seconds(calls, shares[each], spinning).items():
             figures[name][each] = seconds
     return figures
 
@@ -133,7 +139,7 @@ def overheads(case: Case, size: str, rounds: int) -> dict[str, dict[str, float]]
     forms = {"jaxops": case.ours, "stock": case.stock}
     problem, tiny = pose(case, size, "float32"), pose(case, "256", "float32").args
     compiles = [
-        {k: compile_seconds(f, problem) for k, f in forms.items()} for _ in range(min(rounds, 3))
+        {k: compile_seconds(f, problem) for k, f in forms.items()} for _ in range(min(rounds, 2))
     ]
     found = {"compile": {name: min(times[name] for times in compiles) for name in forms}}
     if case.group != "step":
