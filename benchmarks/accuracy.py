@@ -156,7 +156,7 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
     x, wide = x[inside], wide[inside]
     with np.errstate(all="ignore"):
         value, slope = curve.exact(wide)
-    if curve.clipped:
+    if curve.clipped and fun is curve.op:
         steepest = 1 / float(jnp.finfo(dtype).tiny)
         slope = np.clip(slope, -steepest, steepest)
     center, reach, size = curve.crossing or (0.0, 0.0, 0.0)
@@ -167,7 +167,8 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
 
 def _summary(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> list[str]:
     x, *both = errors(curve, fun, dtype)
-    both = [error[~np.isnan(x)] for error in both]
+    counted = ~np.isnan(x) & ~((x == 0) & np.signbit(x))  # the slope at -0.0 may take either sign
+    both = [error[counted] for error in both]
     worst = [np.nanmax(error) for error in both]
     nans = sum(int(np.isnan(error).sum()) for error in both)
     return [*(f"{w:.1f}" if w < 1000 else f"{w:.0e}".replace("+0", "") for w in worst), str(nans)]

@@ -146,21 +146,22 @@ def sigmoid_binary_cross_entropy(
     return reduce_losses(op, _binary_entropy(mask, x, t, w), mask, reduction)
 
 
-def _miss(x: Array, t: Array, one_hot: bool) -> tuple[Array, Array]:
-    """`t - sigmoid(x)`, from the nearer end of the sigmoid, as a numerator and a denominator."""
+def _miss(x: Array, t: Array, one_hot: bool) -> Array:
+    """`t - sigmoid(x)`, from the nearer end of the sigmoid, times `(1 + tail(x)) / 2`."""
     half = 0.5 * tail(x)
     miss = jnp.where(x >= 0, t - 1, t) * (0.5 + half) + jnp.where(x >= 0, half, -half)
-    return times((t >= 1).astype(x.dtype), miss) if one_hot else miss, 0.5 + half
+    return times((t >= 1).astype(x.dtype), miss) if one_hot else miss
 
 
 def _squared_error_value(x: Array, t: Array, *, one_hot: bool) -> Array:
-    miss, unit = _miss(x, t, one_hot)
-    return miss / (2 * unit * unit) * miss
+    miss, e = _miss(x, t, one_hot), tail(x)
+    return miss / (0.5 + e * (1 + 0.5 * e)) * miss
 
 
 def _squared_error_backward(g: Array, x: Array, t: Array, *, one_hot: bool) -> tuple[Array, Array]:
-    miss, unit = _miss(x, t, one_hot)
-    return chain(g, miss * tail(x) / (-4 * unit * unit * unit)), chain(g, miss / unit)
+    miss, e = _miss(x, t, one_hot), tail(x)
+    half_cube = 0.5 + e * (1.5 + e * (1.5 + 0.5 * e))  # expanded, (1 + e)³ / 2 rounds less
+    return chain(g, -miss * e / half_cube), chain(g, miss / (0.5 + 0.5 * e))
 
 
 def _one_sided_entropy_value(x: Array, t: Array) -> Array:
