@@ -49,6 +49,8 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.quick:
         args.sizes, args.rounds = ["256"], 1
+    if args.load and args.json:
+        parser.error("--json saves a new run, so it cannot go with --load")
     if args.rounds < 1:
         parser.error("--rounds must be positive")
     try:
@@ -102,6 +104,8 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
             run["overheads"][case.name] = overheads(case, args.sizes[-1], args.rounds)
             if case.name.startswith("linear_cross_entropy"):
                 run["scaling"] += scaling(case)
+            if args.json:  # after each case, so that an interrupted run keeps its figures
+                args.json.write_text(json.dumps(run))
     return run
 
 
@@ -113,8 +117,6 @@ def main() -> None:
         if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
             os.execve(sys.executable, sys.orig_argv, _ALLOCATOR | dict(os.environ))
         runs = [Run(_run(args))]
-    if args.json:
-        args.json.write_text(json.dumps(runs[0].record))
     tables = report.tables(runs)
     print(tables)
     if args.tables:

@@ -82,7 +82,8 @@ def load(model):
     config = json.loads(model_files.find(model, "config.json").read_text())
     weights = load_file(model_files.find(model, "model.safetensors"))
     params = {k.removeprefix("transformer."): w for k, w in weights.items() if w.ndim in (1, 2)}
-    return config, params, Tokenizer.from_file(str(model_files.find(model, "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(model_files.find(model, "tokenizer.json")))
+    return config, params, tokenizer.compile()
 
 
 def main():
