@@ -41,8 +41,8 @@ def entrant(problem: Problem) -> Entrant | None:
         return None
     dy.renew_cg()
     # A norm takes each row as one element of a batch; the other ops take one long vector.
-    batch = len(problem.args[0]) if case.group == "norm" else 1
-    summed = case.name == "binary_log_loss"
+    summed = case.name in ("binary_log_loss", "l1_distance")  # these take no batch, and sum all
+    batch = len(problem.args[0]) if case.group == "norm" and not summed else 1
 
     def node(x: Any) -> Any:
         if batch > 1:
@@ -65,6 +65,9 @@ def entrant(problem: Problem) -> Entrant | None:
     def results() -> list[Any]:
         both()
         grads = [x.gradient().T for x in inputs[: case.learned]]
-        return [y.npvalue(), *(x * np.ravel(problem.cotangent) if summed else x for x in grads)]
+        if summed:
+            weights = np.asarray(problem.cotangent).reshape(len(problem.cotangent), -1)
+            grads = [x.reshape(problem.args[0].shape) * weights for x in grads]
+        return [y.npvalue(), *grads]
 
     return Entrant({"forward": forward, "vjp": both}, results)
