@@ -156,7 +156,7 @@ def softmax_cross_entropy(
         labels: Class indices, with one axis fewer than `logits`, or distributions, of the same
             rank. An index out of range raises a `ValueError` if it is concrete, and gives NaN
             if it is traced. It never wraps around.
-        axis: The axis of the classes.
+        axis: The axis of the classes. The last is the fastest; another costs a transpose.
         where: Selects the examples that count; it has no class axis.
         ignore_index: An index whose examples are left out, as by `where`.
         class_weights: A weight for each class, which multiplies its share of the target.

@@ -101,3 +101,10 @@ def test_a_distance_keeps_its_operands_and_not_their_difference():
 def test_a_mask_that_the_compiler_knows_to_be_empty(op):
     y, grad = run(lambda x: op(x, where=np.zeros(2, bool)), [1, 2])
     equal((y, grad), (np.zeros(y.shape), [0, 0]))
+
+
+def test_the_form_without_a_branch_that_accelerators_get(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    x = np.float32([[3e-30, 0, 4e-30], [3, 0, 4], [3e30, 0, 4e30]])[None]  # a shape of its own
+    assert "cond" not in str(jax.make_jaxpr(jaxops.normalize)(x))
+    close(jaxops.normalize(x), np.tile([0.6, 0, 0.8], (1, 3, 1)))

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +54,12 @@ def test_nan_and_inf_are_marked_for_each_function():
 def test_infinite_points_are_drawn_past_the_others():
     value, _ = plot_op(jaxops.silu, [-inf, -6, 6], compare=jax.nn.silu).axes
     assert _marks(value) == {"jax: silu is NaN": [-7]}
+
+
+def test_two_forms_of_one_op_keep_their_own_legend_entries():
+    figure = plot_op(partial(jaxops.silu, beta=2), compare=jaxops.silu)
+    labels = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert labels == ["jaxops: silu", "jaxops: silu (compare)"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", jnp.bfloat16, "float64"])
