@@ -10,7 +10,7 @@ from benchmarks.results import Run
 _PANELS = {
     "stock JAX, float32": (("stock",), "float32"),
     "stock JAX, bfloat16": (("stock",), "bfloat16"),
-    "PyTorch's faster form, float32": (("PyTorch", "torch.compile"), "float32"),
+    "PyTorch, float32": (("PyTorch", "torch.compile"), "float32"),
 }
 _STYLES = (("#0072B2", "o"), ("#D55E00", "x"), ("#009E73", "^"))
 _TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)

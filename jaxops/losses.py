@@ -150,7 +150,7 @@ def _miss(x: Array, t: Array, one_hot: bool) -> Array:
     """`t - sigmoid(x)`, from the nearer end of the sigmoid, times `(1 + tail(x)) / 2`."""
     half = 0.5 * tail(x)
     miss = jnp.where(x >= 0, t - 1, t) * (0.5 + half) + jnp.where(x >= 0, half, -half)
-    return times((t >= 1).astype(x.dtype), miss) if one_hot else miss
+    return jnp.where((t < 1) & ~jnp.isnan(miss), 0, miss) if one_hot else miss
 
 
 def _squared_error_value(x: Array, t: Array, *, one_hot: bool) -> Array:
