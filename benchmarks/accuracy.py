@@ -17,7 +17,7 @@ import optax
 from tqdm import tqdm
 
 import jaxops
-from jaxops._ulp import Floats, as_float64, representable, ulp_error, value_and_slope
+from jaxops._src.checking.ulp import Floats, as_float64, representable, ulp_error, value_and_slope
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805

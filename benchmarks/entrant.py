@@ -6,9 +6,6 @@ from typing import Any
 
 from benchmarks.cases import Case
 
-#: The two things that are timed: the value alone, and the value with its VJP.
-PASSES = ("forward", "vjp")
-
 
 @dataclass(frozen=True)
 class Problem:
@@ -22,7 +19,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Entrant:
-    #: For each pass, a call that returns when its results are ready.
+    #: For "forward" (the value alone) and "vjp", a call that returns when its results are ready.
     calls: dict[str, Callable[[], Any]]
     #: The value and the gradients as arrays, or `None` if the entrant only moves bytes.
     results: Callable[[], Any] | None

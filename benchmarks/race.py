@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import jax_entrants
 from benchmarks.cases import SIDES, Case
-from benchmarks.entrant import PASSES, Entrant, Problem
+from benchmarks.entrant import Entrant, Problem
 from benchmarks.jax_entrants import cast, compile_seconds, jitted, value_and_vjp
 
 #: The largest relative error, in the 2-norm of each result, that counts as right.
@@ -126,10 +126,9 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
                 )
     del exact
     spinning = [name for name, entrant in entrants.items() if entrant.spins]
-    shares = {"forward": (rounds + 1) // 2, "vjp": rounds}
-    for each in PASSES:
+    for each, samples in (("forward", (rounds + 1) // 2), ("vjp", rounds)):
         calls = {name: entrant.calls[each] for name, entrant in entrants.items()}
-        for name, seconds in median_seconds(calls, shares[each], spinning).items():
+        for name, seconds in median_seconds(calls, samples, spinning).items():
             figures[name][each] = seconds
     return figures
 

@@ -1,34 +1,37 @@
 """JAX ops with hand-written backward rules that stay finite, accurate and lean."""
 
+import sys as _sys
+
 from jaxops import plotting as plotting
-from jaxops._autodiff import forward_mode
-from jaxops.activations import elu, log_sigmoid, selu, sigmoid, silu, softsign, swiglu
-from jaxops.arithmetic import maximum, minimum, safe_sqrt, sqrt
-from jaxops.batch_normalization import (
+from jaxops._src import aliases as _aliases
+from jaxops._src.core.rule import forward_mode
+from jaxops._src.ops.activations import elu, log_sigmoid, selu, sigmoid, silu, softsign, swiglu
+from jaxops._src.ops.arithmetic import maximum, minimum, safe_sqrt, sqrt
+from jaxops._src.ops.chunked.linear_cross_entropy import linear_cross_entropy
+from jaxops._src.ops.geometry.cdist import cdist
+from jaxops._src.ops.geometry.directions import cosine_similarity, normalize
+from jaxops._src.ops.geometry.distances import l1_distance, l2_distance, squared_distance
+from jaxops._src.ops.geometry.norms import l1_norm, l2_norm, squared_norm
+from jaxops._src.ops.geometry.std import std
+from jaxops._src.ops.layers.batch_norm import (
     BatchStats,
     batch_norm,
     batch_norm_inference,
     fold_batch_norm,
     update_running_stats,
 )
-from jaxops.cross_entropy import softmax_cross_entropy
-from jaxops.directions import cosine_similarity, normalize
-from jaxops.distances import l1_distance, l2_distance, squared_distance
-from jaxops.divergences import softmax_entropy, softmax_kl_divergence
-from jaxops.linear_loss import linear_cross_entropy
-from jaxops.losses import (
+from jaxops._src.ops.layers.layer_norm import layer_norm, rms_norm
+from jaxops._src.ops.losses.binary import (
     binary_log_loss,
-    pairwise_rank_loss,
     sigmoid_binary_cross_entropy,
     sigmoid_loss,
 )
-from jaxops.normalization import layer_norm, rms_norm
-from jaxops.norms import l1_norm, l2_norm, squared_norm
-from jaxops.pairwise import cdist
-from jaxops.probabilities import log_softmax, logsumexp, softmax
-from jaxops.shapes import broadcast_dynamic_shape
-from jaxops.statistics import std
-from jaxops.updates import clip_by_global_norm, global_norm, l2_sgd_update
+from jaxops._src.ops.losses.cross_entropy import softmax_cross_entropy
+from jaxops._src.ops.losses.divergences import softmax_entropy, softmax_kl_divergence
+from jaxops._src.ops.losses.ranking import pairwise_rank_loss
+from jaxops._src.ops.shapes import broadcast_dynamic_shape
+from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
+from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
 
 __version__ = "0.1.0"
 
@@ -78,3 +81,5 @@ __all__ = [
     "swiglu",
     "update_running_stats",
 ]
+
+_aliases.install(_sys.modules[__name__])

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _arguments as check
-from jaxops import _drawing as draw
-from jaxops._arguments import ArrayLike
-from jaxops._ulp import Floats, as_float64, representable, ulp_error, value_and_slope
+from jaxops._src.checking import drawing as draw
+from jaxops._src.checking.ulp import Floats, as_float64, representable, ulp_error, value_and_slope
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arguments import ArrayLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,0 +1,1 @@
+"""The implementation. Imports point down: `checking`, `ops`, `numerics`, `core`."""

@@ -1,0 +1,1 @@
+"""What every op is built with: rules, argument checks, dtypes and sharding."""

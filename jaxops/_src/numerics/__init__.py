@@ -1,0 +1,1 @@
+"""Accurate building blocks that several families of ops share."""

@@ -1,0 +1,150 @@
+"""All tuning for XLA:CPU. Every other platform gets the plain form of each function.
+
+The choice is made when a program is lowered, so one that is exported for an accelerator holds
+none of this. `docs/adding-an-op.md` describes the habits of XLA:CPU that it works around.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._src.core.arrays import Axes, along
+
+T = TypeVar("T")
+_Unary = Callable[[Array], Array]
+
+
+def _choose(*args: Any, cpu: Callable[..., Any], plain: Callable[..., Any]) -> Any:
+    return lax.platform_dependent(*args, cpu=cpu, default=plain)
+
+
+def _same(x: T) -> T:
+    return x
+
+
+@partial(jax.jit, inline=True)
+def reread(operands: T, after: Array | None = None) -> T:
+    """The same arrays, as the input of a separate pass over memory.
+
+    When two passes start with the same steps (a cast, a subtraction of the mean), XLA:CPU
+    merges those steps and writes their result to a temporary array, which costs more than
+    doing them twice. A barrier keeps the passes apart. Barriers on the same arrays merge too;
+    `after`, a result of the pass before, tells them apart.
+    """
+    return _choose((operands, after), cpu=lax.optimization_barrier, plain=_same)[0]
+
+
+@partial(jax.jit, inline=True)
+def seal(x: Array) -> Array:
+    """The same array, kept out of the fusion of a neighbouring sum.
+
+    A reduction on XLA:CPU absorbs the arithmetic around it, and has every value that this
+    arithmetic shares written to memory. It stops at a rounding, even at one to the
+    precision that `x` already has.
+    """
+    limits = jnp.finfo(x.dtype)
+    rounded = partial(lax.reduce_precision, exponent_bits=limits.nexp, mantissa_bits=limits.nmant)
+    return _choose(x, cpu=rounded, plain=_same)
+
+
+def shortcut(applies: Array, known: T, compute: Callable[[], T]) -> T:
+    """`compute()`, which equals `known` if `applies`. On a GPU a branch would wait for the host."""
+    return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=compute)
+
+
+def sum_with_and_without(x: Array, part: Array, axes: Axes) -> tuple[Array, Array]:
+    """The sums of `x` and of `x - part`, with their axes kept.
+
+    A reduction on XLA:CPU has one output, and two would have `x` written to memory. There they
+    are one sum, with a further axis of length 2 ahead of the reduced ones.
+    """
+
+    def plain(x: Array, part: Array) -> tuple[Array, Array]:
+        return x.sum(axes, keepdims=True), (x - part).sum(axes, keepdims=True)
+
+    def stacked(x: Array, part: Array) -> tuple[Array, Array]:
+        at = min(axes, default=0)
+        times = along(jnp.arange(2, dtype=x.dtype), (at,), x.ndim + 1)
+        both = lax.expand_dims(x, [at]) - lax.expand_dims(part, [at]) * times
+        whole, without = jnp.unstack(both.sum([i + 1 for i in axes], keepdims=True), axis=at)
+        return whole, without
+
+    return _choose(x, part, cpu=stacked, plain=plain)
+
+
+# The functions below are spelled out in arithmetic, for float32. On their narrow domains that is
+# cheaper than XLA's own. And XLA:CPU repeats arithmetic in each pass, where it would write an
+# `exp` that a value shares with its gradient to memory.
+
+_LOG2_HIGH = 355 / 512  # few enough bits that its multiples are exact
+_LOG2_LOW = math.log(2) - _LOG2_HIGH
+# (exp(r) - 1 - r) / r², interpolated at the Chebyshev points of |r| <= log(2) / 2.
+_SERIES = (0.00139262508, 0.00836323288, 0.0416665542, 0.166665767, 0.5)
+
+
+def _spelled_out(cpu: _Unary, plain: _Unary, slope: _Unary) -> _Unary:
+    @jax.custom_jvp
+    @partial(jax.jit, inline=True)
+    def fun(x: Array) -> Array:
+        return _choose(x, cpu=cpu, plain=plain) if x.dtype == jnp.float32 else plain(x)
+
+    fun.defjvps(lambda dx, _, x: dx * slope(x))
+    return fun
+
+
+def _split(x: Array, lift: int = 0) -> tuple[Array, Array]:
+    """`2**lift * exp(x)` as `power * (1 + rest)`. The power of two is 0 where it underflows."""
+    lowest = -(127 + lift) * math.log(2)
+    x = lax.select(x < lowest, jnp.full_like(x, lowest), x)
+    n = lax.round(x * (1 / math.log(2)), lax.RoundingMethod.TO_NEAREST_EVEN)
+    r = (x - n * _LOG2_HIGH) - n * _LOG2_LOW
+    series = r * _SERIES[0] + _SERIES[1]
+    for coefficient in _SERIES[2:]:
+        series = series * r + coefficient
+    # Adding 2²³ leaves the biased exponent in the low bits of the float.
+    bits = lax.bitcast_convert_type(n + (2.0**23 + 127 + lift), jnp.int32)
+    return lax.bitcast_convert_type(bits << 23, jnp.float32), r + r * r * series
+
+
+def _exp(x: Array, lift: int = 0) -> Array:
+    power, rest = _split(x, lift)
+    return power * rest + power
+
+
+def _expm1(x: Array) -> Array:
+    power, rest = _split(x)
+    return power * rest + (power - 1)
+
+
+def _log1p(x: Array) -> Array:
+    # The series of 2·atanh(s) reaches float32 precision for s <= 1/3 in eight terms.
+    s = x / (2 + x)
+    series = jnp.full_like(s, 1 / 15)
+    for n in (13, 11, 9, 7, 5, 3):
+        series = series * (s * s) + 1 / n
+    return 2 * (s + s * (s * s * series))
+
+
+def _log1m(x: Array) -> Array:
+    # The log of the rounded difference, plus what was rounded off.
+    rest = 1 - x
+    return jnp.log(rest) + jnp.where(jnp.abs(x) < 1, (1 - rest) - x, 0)
+
+
+#: `exp(x)` for `x <= 0`.
+exp_nonpositive: _Unary = _spelled_out(_exp, jnp.exp, lambda x: exp_nonpositive(x))
+#: `256·exp(x)` for `x <= 0`, which underflows later: XLA:CPU has no subnormal numbers.
+lifted_exp: _Unary = _spelled_out(
+    partial(_exp, lift=8), lambda x: 256 * jnp.exp(x), lambda x: lifted_exp(x)
+)
+#: `exp(x) - 1` for `x <= 0`.
+expm1_nonpositive = _spelled_out(_expm1, jnp.expm1, exp_nonpositive)
+#: `log(1 + x)` for `0 <= x <= 1`.
+log1p = _spelled_out(_log1p, jnp.log1p, lambda x: 1 / (1 + x))
+#: `log(1 - x)`.
+log1m = _spelled_out(_log1m, lambda x: jnp.log1p(-x), lambda x: 1 / (x - 1))

@@ -1,0 +1,102 @@
+"""The shifted exponentials behind every softmax, with limits at ±inf."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._src.core.arrays import Axes, masked, with_rank
+from jaxops._src.core.dtypes import DType, float_type
+from jaxops._src.numerics import cpu
+from jaxops._src.numerics.guarded import finite, safe_div
+from jaxops._src.numerics.slices import Lazy, Slices
+
+
+def _clamped_gap(x: Array, row_max: Array) -> Array:
+    """`x - row_max`, with inf read as the largest number. That is enough for an exponential."""
+    return jnp.minimum(x.astype(row_max.dtype), jnp.finfo(row_max.dtype).max) - finite(row_max)
+
+
+def shifted(x: Array, row_max: Array) -> Array:
+    """`x - row_max` for `x <= row_max`, where inf - inf is 0 and -inf stays -inf."""
+    overflow = jnp.where(row_max == jnp.inf, jnp.finfo(row_max.dtype).max, 1)
+    return _clamped_gap(x, row_max) * overflow
+
+
+def shifted_exp(x: Array, row_max: Array) -> Array:
+    """`exp(shifted(x, row_max))`."""
+    return jnp.exp(_clamped_gap(x, row_max))
+
+
+class LogitStats(NamedTuple):
+    """What turns each row of logits into a distribution.
+
+    The sum of `e = exp(x - row_max)` is kept in two parts. In a confident row it is 1 plus very
+    little, and that little is all of the likeliest class's `log(p)` and `1 - p`.
+    """
+
+    row_max: Array
+    """The largest logit, as a constant."""
+    ties: Array
+    """How many logits equal it. Each has `e = 1`."""
+    rest: Array
+    """The sum of `e` over the others."""
+
+    @property
+    def empty(self) -> Array:
+        """Whether the row has no logit above -inf."""
+        return self.ties + self.rest == 0
+
+    @property
+    def inverse(self) -> Array:
+        """One over the sum of `e`, or 0 for an empty row."""
+        return safe_div(1.0, self.ties + self.rest)
+
+    @property
+    def log_total(self) -> Array:
+        """The log of the sum of `e`, or 0 for an empty row."""
+        return jnp.log1p(jnp.where(self.empty, 0, (self.ties - 1) + self.rest))
+
+    @property
+    def logsumexp(self) -> Array:
+        """The log of the sum of `exp(x)`."""
+        return self.row_max + self.log_total
+
+    def exp(self, x: Array) -> Array:
+        """`e`, for some of the logits."""
+        return cpu.exp_nonpositive(_clamped_gap(x, self.row_max))
+
+    def probs(self, x: Array) -> Array:
+        """Their softmax."""
+        return self.exp(x) * self.inverse
+
+    def log_probs(self, x: Array) -> Array:
+        """Their log softmax."""
+        return shifted(x, self.row_max) - self.log_total
+
+    def excess(self, x: Array, target: Array | float, mass: Array | float) -> Array:
+        """`p·mass - target`, in an order that does not cancel where `p` is nearly 1."""
+        share = self.rest * self.inverse
+        return (self.exp(x) * mass - target * self.ties) * self.inverse - target * share
+
+    def rebase(self, row_max: Array) -> "LogitStats":
+        """The same sums, measured from a larger maximum. They can then be added to others."""
+        e = shifted_exp(self.row_max, row_max)
+        tied = jnp.floor(e)
+        return LogitStats(row_max, self.ties * tied, self.rest * e + self.ties * (e - tied))
+
+
+def logit_stats(x: Array, axes: Axes, dtype: DType | None = None) -> LogitStats:
+    """Sums up each row of logits, in two passes."""
+    rows = Slices(x, axes, dtype=dtype)
+    row_max = rows.max()
+    (e,) = rows.read(Lazy(shifted_exp, x, row_max))
+    total, rest = cpu.sum_with_and_without(e, jnp.floor(e), axes)  # floor(e) marks the ties
+    return LogitStats(row_max, jnp.round(total - rest), rest)
+
+
+def example_logits(x: Array, where: Array | None, axis: int) -> Array:
+    """The logits as floats, with zeros for the examples that the mask excludes."""
+    if where is not None:
+        where = lax.expand_dims(with_rank(where, x.ndim - 1), [axis])
+    return masked(x.astype(float_type(x)), where)

@@ -1,0 +1,231 @@
+"""Elementwise activations."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arguments import ArrayLike, Rule
+from jaxops._src.core.rule import chain, public
+from jaxops._src.numerics import cpu
+from jaxops._src.numerics.guarded import safe_mul
+from jaxops._src.numerics.logistic import (
+    exp_neg_abs_times,
+    negative_log_sigmoid,
+    sigmoid_numerators,
+    sigmoid_slope,
+)
+from jaxops._src.ops.elementwise import elementwise
+
+
+def _with_constants(
+    value: Callable[..., Array], backward: Callable[..., Sequence[Array]], *constants: float
+) -> Callable[..., Array]:
+    """A rule with its parameters built in. Each operand costs an eager call some microseconds."""
+    return elementwise(lambda x: value(x, *constants), lambda g, x: backward(g, x, *constants)[:1])
+
+
+def _sigmoid_value(x: Array) -> Array:
+    up, _, total = sigmoid_numerators(x)
+    return up / total
+
+
+def _sigmoid_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, sigmoid_slope(x)),)
+
+
+_sigmoid = elementwise(_sigmoid_value, _sigmoid_backward)
+
+
+@public
+def sigmoid(x: ArrayLike) -> Array:
+    """The logistic function `y = 1 / (1 + exp(-x))`, with the backward rule `g·y·(1 - y)`.
+
+    The slope is computed from `x`, so it stays accurate where `y` has rounded to 1.
+
+    Examples:
+        >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.4g}")
+        2.061e-09
+    """
+    return _sigmoid(check.real("sigmoid", "x", x))
+
+
+def _log_sigmoid_value(x: Array) -> Array:
+    return -negative_log_sigmoid(x)
+
+
+def _log_sigmoid_backward(g: Array, x: Array) -> tuple[Array]:
+    _, down, total = sigmoid_numerators(x)
+    return (chain(g, down / total),)
+
+
+_log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_backward)
+
+
+@public
+def log_sigmoid(x: ArrayLike) -> Array:
+    """`log(sigmoid(x))`, with the backward rule `g·sigmoid(-x)`.
+
+    Examples:
+        >>> print(*jax.value_and_grad(jaxops.log_sigmoid)(-200.0))
+        -200.0 1.0
+    """
+    return _log_sigmoid(check.real("log_sigmoid", "x", x))
+
+
+def _softsign_value(x: Array) -> Array:
+    x = jnp.clip(x, -1e30, 1e30)  # saturated long before; inf / inf would be NaN
+    return x / (1 + jnp.abs(x))
+
+
+def _softsign_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, jnp.square(1 / (1 + jnp.abs(x)))),)
+
+
+_softsign = elementwise(_softsign_value, _softsign_backward)
+
+
+@public
+def softsign(x: ArrayLike) -> Array:
+    """`y = x / (1 + |x|)`, with the backward rule `g·(1 - |y|)²`.
+
+    The slope is computed as `1 / (1 + |x|)²`, which does not cancel for large `x`.
+
+    Examples:
+        >>> print(jaxops.softsign([-jnp.inf, 1, 3]))
+        [-1.    0.5   0.75]
+    """
+    return _softsign(check.real("softsign", "x", x))
+
+
+def _elu_value(x: Array, alpha: Array | float, scale: Array | float) -> Array:
+    return jnp.where(
+        x > 0, scale * x, scale * alpha * cpu.expm1_nonpositive(jnp.where(x > 0, 0, x))
+    )
+
+
+def _elu_backward(
+    g: Array, x: Array, alpha: Array | float, scale: Array | float
+) -> tuple[Array, Array, Array]:
+    left = jnp.where(x > 0, 0, x)
+    return (
+        chain(g, jnp.where(x > 0, scale, scale * alpha * cpu.exp_nonpositive(left))),
+        chain(g, scale * cpu.expm1_nonpositive(left)),
+        chain(g, _elu_value(x, alpha, 1.0)),
+    )
+
+
+_elu = elementwise(_elu_value, _elu_backward)
+_default_elu = _with_constants(_elu_value, _elu_backward, 1.0, 1.0)
+
+
+@public
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> Array:
+    """The exponential linear unit: `scale·x` if `x > 0`, else `scale·alpha·(exp(x) - 1)`.
+
+    The slope is `scale` if `x > 0`, else `scale·alpha·exp(x)`; 0 takes the second branch.
+
+    Args:
+        x: The input.
+        alpha: The depth of the negative side. It broadcasts to `x` and may be learned.
+        scale: A factor on the result. It broadcasts to `x` and may be learned.
+
+    Examples:
+        >>> print(jax.grad(jaxops.elu)(0.0, alpha=0.5))
+        0.5
+    """
+    x = check.real("elu", "x", x)
+    if check.is_plain(alpha, 1) and check.is_plain(scale, 1):
+        return _default_elu(x)
+    alpha = check.fitting("elu", "alpha", alpha, check.shape_of(x))
+    scale = check.fitting("elu", "scale", scale, check.shape_of(x))
+    return _elu(x, alpha, scale)
+
+
+_selu = _with_constants(_elu_value, _elu_backward, 1.6732632423543772, 1.0507009873554805)
+
+
+@public
+def selu(x: ArrayLike) -> Array:
+    """The self-normalising `elu`, with `alpha = 1.67326…` and `scale = 1.05070…`.
+
+    Examples:
+        >>> print(jaxops.selu([-jnp.inf, 1]))
+        [-1.7581  1.0507]
+    """
+    return _selu(check.real("selu", "x", x))
+
+
+def _silu_value(x: Array, beta: Array, *, source: bool = False) -> Array:
+    z = safe_mul(beta, x)
+    e, ex = exp_neg_abs_times(z, x)
+    return jnp.where(z >= 0, x, ex) / (1 + e)
+
+
+def _silu_slopes(x: Array, beta: Array, source: bool = False) -> tuple[Array, Array]:
+    z = safe_mul(beta, x)
+    e, ez = exp_neg_abs_times(z, x if source else z)
+    square = 1 + e * (2 + e)
+    slope = (jnp.where(z >= 0, 1, e) * (1 + e) + ez) / square
+    return slope, safe_mul(safe_mul(e / square, x), x)
+
+
+def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool = False) -> list[Array]:
+    return [chain(g, slope) for slope in _silu_slopes(x, beta, source)]
+
+
+_silu = elementwise(_silu_value, _silu_backward)
+_default_silu = _with_constants(_silu_value, _silu_backward, 1.0)
+
+
+@public
+def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Array:
+    """`x·s` with `s = sigmoid(beta·x)`, also called swish.
+
+    The backward rule is `g·(s + beta·x·s·(1 - s))`. At -inf and inf the values are 0 and
+    inf, and the slopes 0 and 1.
+
+    Args:
+        x: The input.
+        beta: The sharpness. It broadcasts to `x` and may be learned.
+        rule: `"source"` gives DyNet's gradient for `x`, which omits `beta` from the second
+            term and so is right only for `beta = 1`.
+
+    Examples:
+        >>> print(jax.vmap(jax.grad(jaxops.silu))(jnp.array([-jnp.inf, 0, jnp.inf])))
+        [0.  0.5 1. ]
+    """
+    x, source = check.real("silu", "x", x), check.follows_source("silu", rule)
+    if check.is_plain(beta, 1):
+        return _default_silu(x)
+    return _silu(x, check.fitting("silu", "beta", beta, check.shape_of(x)), source=source)
+
+
+def _swiglu_value(gate: Array, up: Array, beta: Array) -> Array:
+    return _silu_value(gate, beta) * up
+
+
+def _swiglu_backward(g: Array, gate: Array, up: Array, beta: Array) -> tuple[Array, Array, Array]:
+    gate_slope, beta_slope = _silu_slopes(gate, beta)
+    return chain(g, gate_slope * up), chain(g, _silu_value(gate, beta)), chain(g, beta_slope * up)
+
+
+_swiglu = elementwise(_swiglu_value, _swiglu_backward, data=2)
+
+
+@public
+def swiglu(gate: ArrayLike, up: ArrayLike, beta: ArrayLike = 1.0) -> Array:
+    """The gated unit `silu(gate, beta)·up`. Its backward keeps only the inputs.
+
+    Args:
+        gate: The input of the activation.
+        up: The values that it gates; the two broadcast against each other.
+        beta: The sharpness. It broadcasts to the result and may be learned.
+
+    Examples:
+        >>> print(jaxops.swiglu([-jnp.inf, 0, 20], [5, 5, 5]))
+        [  0.   0. 100.]
+    """
+    gate, up, shape = check.pair("swiglu", gate, up, ("gate", "up"))
+    return _swiglu(gate, up, check.fitting("swiglu", "beta", beta, shape))

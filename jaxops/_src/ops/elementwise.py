@@ -1,0 +1,62 @@
+"""The frame of every elementwise op: widen, broadcast, mask, and round once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core.arrays import masked, with_rank
+from jaxops._src.core.dtypes import float_type, wide_type, widen
+from jaxops._src.core.rule import Backward, chain, differentiable
+from jaxops._src.numerics import cpu
+
+_HARMLESS = 0.5  # stands in for masked operands; it lies inside every op's domain
+
+
+def elementwise(
+    value: Callable[..., Array],
+    backward: Backward,
+    *,
+    data: int = 1,
+    loss: bool = False,
+) -> Callable[..., Array]:
+    """Builds an op that is called as `op(*operands, where=None, **options)`.
+
+    Args:
+        value: `(*operands, **options) -> y`, on operands of one wide dtype and one rank.
+        backward: `(g, *operands, **options) -> cotangents`, one for each operand.
+        data: how many leading operands decide the result's dtype; the rest are parameters.
+        loss: whether the result stays in the wide dtype.
+    """
+
+    def prepare(operands: Sequence[Any], where: Array | None) -> Any:
+        dtype = wide_type(*jax.tree.leaves(operands[:data]))
+        ndim = max(x.ndim for x in jax.tree.leaves(operands))
+        return jax.tree.map(
+            lambda x: masked(with_rank(x.astype(dtype), ndim), where, _HARMLESS), operands
+        )
+
+    def forward(*operands: Any, where: Array | None = None, **options: Any) -> tuple[Array, None]:
+        y = masked(cpu.seal(value(*prepare(operands, where), **options)), where)
+        return y if loss else y.astype(float_type(*operands[:data])), None
+
+    def pull_back(
+        g: Array, _: None, *operands: Any, where: Array | None = None, **options: Any
+    ) -> Sequence[Any]:
+        # Half-precision data would share a float32 copy of itself with the forward pass.
+        operands = jax.tree.map(
+            lambda x: cpu.reread(x) if x.ndim and x.dtype.itemsize < 4 else x, operands
+        )
+        return backward(masked(widen(g), where), *prepare(operands, where), **options)
+
+    return differentiable(forward, pull_back)
+
+
+def gate(g: Array, on: Array, off: Array) -> Array:
+    """`g` where `on`, 0 where `off`, and NaN where neither holds: a comparison met a NaN.
+
+    This selects, so an infinite cotangent does not turn the closed side into NaN.
+    """
+    return jnp.where(off, 0, chain(g, jnp.where(on | off, jnp.ones_like(g), jnp.nan)))

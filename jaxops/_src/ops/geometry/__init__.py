@@ -1,0 +1,1 @@
+"""Norms, distances and directions."""

@@ -1,0 +1,74 @@
+"""The standard deviation."""
+
+from jax import Array
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arguments import ArrayLike, Axis
+from jaxops._src.core.arrays import Axes, drop_axes, restore_axes
+from jaxops._src.core.dtypes import float_type
+from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.numerics.guarded import safe_div, safe_sqrt
+from jaxops._src.numerics.lengths import Length, measure
+from jaxops._src.numerics.moments import Center, deviations, find_center
+from jaxops._src.numerics.slices import Lazy, Slices
+
+_Saved = tuple[Center, Length, Array]
+
+
+def _std_value(
+    x: Array, ddof: Array, *, where: Array | None, axes: Axes, keepdims: bool
+) -> tuple[Array, _Saved]:
+    vectors = Slices(x, axes, where)
+    center = find_center(vectors)
+    length = measure(lambda square: vectors.sum(square(Lazy(deviations, x, center))))
+    shrink = safe_div(1.0, safe_sqrt(vectors.count - ddof.astype(vectors.dtype)))
+    y = length.scaled * shrink / length.factor
+    return drop_axes(y, axes, keepdims).astype(float_type(x)), (center, length, shrink)
+
+
+def _std_backward(
+    g: Array, saved: _Saved, x: Array, _: Array, *, where: Array | None, axes: Axes, keepdims: bool
+) -> tuple[Array, Array]:
+    (center, length, shrink), vectors = saved, Slices(x, axes, where)
+    g = restore_axes(g, axes, keepdims) * shrink
+    dx = vectors.map(lambda d: chain(g, length.divide(d)), Lazy(deviations, x, center))
+    return dx, chain(g, 0.5 * length.value * shrink * shrink)
+
+
+_std = differentiable(_std_value, _std_backward)
+
+
+@public
+def std(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    ddof: ArrayLike = 0,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The standard deviation `y = √(Σ(x - mean)² / (n - ddof))`.
+
+    The backward rule is `g·(x - mean) / ((n - ddof)·y)`. A constant vector has value and
+    gradient exactly 0, and so has one with `n <= ddof` selected entries.
+
+    Args:
+        x: The input.
+        axis: The axes to reduce; `None` is all of them.
+        ddof: Subtracted from the count; 1 gives the sample standard deviation.
+        keepdims: Keep the reduced axes, at length 1.
+        where: Selects the entries that count.
+
+    Examples:
+        >>> print(jax.grad(jaxops.std)(jnp.array([4.0, 4.0, 4.0])))
+        [0. 0. 0.]
+    """
+    x = check.real("std", "x", x)
+    shape = check.shape_of(x)
+    return _std(
+        x,
+        check.scalar("std", "ddof", ddof),
+        where=check.mask("std", where, shape),
+        axes=check.axes("std", axis, len(shape)),
+        keepdims=check.flag("std", "keepdims", keepdims),
+    )

@@ -1,0 +1,1 @@
+"""Losses on whole arrays of predictions."""

@@ -1,0 +1,174 @@
+"""The cross entropy of class indices, in pieces that can be summed over slices of classes.
+
+A `Summary` sums up a slice of the logits; summaries merge across chunks and devices; `terms` turns
+the whole into three numbers for each example; and `combine_terms` mixes those into the loss. Each
+statistic keeps the axis of the classes, at length 1.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arrays import along
+from jaxops._src.core.dtypes import widen
+from jaxops._src.core.rule import chain
+from jaxops._src.core.sharding import is_split
+from jaxops._src.numerics.exponentials import LogitStats, logit_stats, shifted
+from jaxops._src.numerics.guarded import safe_div, safe_mul
+from jaxops._src.ops.elementwise import elementwise
+
+_SHRINK = 2.0**-32  # masks of the lowest float have a finite mean, but no finite sum
+
+
+class Terms(NamedTuple):
+    """What the loss of each example is made of; or the cotangents of these."""
+
+    nll: Array
+    """`-log(p)` of the target."""
+    uniform: Array
+    """The weighted mean of `-log(p)` over the classes that are not masked, for smoothing."""
+    logsumexp: Array
+    """For the z-loss."""
+
+
+class Factors(NamedTuple):
+    """What the terms are multiplied by; or the cotangents of these."""
+
+    label_smoothing: Array
+    z_loss: Array
+
+
+def check_factors(op: str, label_smoothing: Any, z_loss: Any) -> Factors:
+    """The factors, from what the user passed."""
+    smoothing = check.scalar(op, "label_smoothing", label_smoothing, 0, 1)
+    return Factors(smoothing, check.scalar(op, "z_loss", z_loss))
+
+
+class Smoothing(NamedTuple):
+    """Sums over the classes that are not masked."""
+
+    classes: Array
+    weight: Array
+    gap: Array
+    """The weighted sum of `row_max - logit`, times `_SHRINK`."""
+
+
+class Summary(NamedTuple):
+    """All that the loss needs of some of each example's logits."""
+
+    stats: LogitStats
+    label_logit: Array
+    """The label's logit, or -inf if it is not in this slice."""
+    smoothing: Smoothing | None
+
+
+def _is_label(x: Array, labels: Array, axis: int) -> Array:
+    return along(jnp.arange(x.shape[axis], dtype=labels.dtype), (axis,), x.ndim) == labels
+
+
+def _live_weights(x: Array, weights: Array | None) -> Array:
+    x = widen(x)
+    return jnp.where(x == -jnp.inf, jnp.zeros_like(x), 1 if weights is None else weights)
+
+
+def _label_logit(x: Array, labels: Array, axis: int) -> Array:
+    inside = (labels >= 0) & (labels < x.shape[axis])
+    if is_split(x, labels) or x.shape[axis] == 0:
+        found = jnp.where(_is_label(x, labels, axis), x, 0).sum(axis, keepdims=True)
+    else:
+        found = jnp.take_along_axis(x, jnp.where(inside, labels, 0), axis, mode="promise_in_bounds")
+    return jnp.where(inside, widen(found), -jnp.inf)
+
+
+def summarize(
+    x: Array, labels: Array | None, axis: int, *, smooth: bool, weights: Array | None = None
+) -> Summary:
+    """Sums up a slice of logits. `labels` count from its first class, and may lie outside."""
+    stats, smoothing = logit_stats(x, (axis,)), None
+    if smooth:
+        live = _live_weights(x, weights)
+        gaps = safe_mul(live, -_SHRINK * shifted(x, stats.row_max))
+        sums = (s.sum(axis, keepdims=True) for s in (_live_weights(x, None), live, gaps))
+        smoothing = Smoothing(*sums)
+    if labels is None:
+        return Summary(stats, jnp.full_like(stats.rest, -jnp.inf), smoothing)
+    return Summary(stats, _label_logit(x, labels, axis), smoothing)
+
+
+def rebase(part: Summary, row_max: Array) -> Summary:
+    """The same summary, measured from a larger maximum. Its sums can then be added to others."""
+    smoothing = part.smoothing
+    if smoothing is not None:
+        drop = _SHRINK * shifted(part.stats.row_max, row_max)
+        smoothing = smoothing._replace(gap=smoothing.gap - safe_mul(smoothing.weight, drop))
+    return Summary(part.stats.rebase(row_max), part.label_logit, smoothing)
+
+
+def merge(a: Summary, b: Summary) -> Summary:
+    """The summary of two disjoint slices."""
+    row_max = jnp.maximum(a.stats.row_max, b.stats.row_max)
+    a, b = rebase(a, row_max), rebase(b, row_max)
+    return Summary(
+        LogitStats(row_max, a.stats.ties + b.stats.ties, a.stats.rest + b.stats.rest),
+        jnp.where(a.label_logit == -jnp.inf, b.label_logit, a.label_logit),
+        jax.tree.map(jnp.add, a.smoothing, b.smoothing),
+    )
+
+
+def terms(whole: Summary) -> Terms:
+    """The terms of the loss, from the summary of all classes."""
+    stats, uniform = whole.stats, jnp.zeros_like(whole.stats.rest)
+    if whole.smoothing is not None:
+        classes, weight, gap = whole.smoothing
+        uniform = gap * safe_div(1 / _SHRINK, classes) + safe_div(weight, classes) * stats.log_total
+    return Terms(0 - stats.log_probs(whole.label_logit), uniform, stats.logsumexp)
+
+
+def logits_cotangent(
+    g: Terms, whole: Summary, x: Array, nll_slope: Array, weights: Array | None = None
+) -> Array:
+    """The cotangent of a slice of logits, given the summary of all classes."""
+    g = jax.tree.map(lambda c: jnp.where(whole.stats.empty, 0, c), g)
+    dx, pull = chain(g.nll, nll_slope), g.logsumexp
+    if whole.smoothing is not None:
+        spread = g.uniform * safe_div(1.0, whole.smoothing.classes)
+        dx, pull = dx - spread * _live_weights(x, weights), pull + spread * whole.smoothing.weight
+    return dx + chain(pull, whole.stats.probs(x))
+
+
+def label_slope(whole: Summary, x: Array, labels: Array, axis: int) -> Array:
+    """The slope of the label's `-log(p)`: `p`, less 1 at the label."""
+    at_label = whole.stats.excess(whole.label_logit, 1.0, 1.0)
+    return jnp.where(_is_label(x, labels, axis), at_label, whole.stats.probs(x))
+
+
+def _or_zero(logsumexp: Array) -> Array:
+    """A row of -inf has no z-loss, as it has no gradient."""
+    return jnp.where(logsumexp == -jnp.inf, 0, logsumexp)
+
+
+def combine_terms(found: Terms, weight: Array, factors: Factors) -> Array:
+    """The loss of each example. A term with a zero factor is absent, even if it is inf."""
+    (smoothing, z), logsumexp = factors, _or_zero(found.logsumexp)
+    hard = safe_mul((1 - smoothing) * weight, found.nll)
+    return hard + safe_mul(smoothing, found.uniform) + safe_mul(safe_mul(z, logsumexp), logsumexp)
+
+
+def combine_terms_backward(
+    g: Array, found: Terms, weight: Array, factors: Factors
+) -> tuple[Terms, Array, Factors]:
+    """The cotangents of the arguments of `combine_terms`."""
+    smoothing, z = factors
+    slopes = (
+        Terms((1 - smoothing) * weight, smoothing, safe_mul(2 * z, found.logsumexp)),
+        safe_mul(1 - smoothing, found.nll),
+        Factors(found.uniform - safe_mul(weight, found.nll), jnp.square(_or_zero(found.logsumexp))),
+    )
+    return jax.tree.map(lambda slope: chain(g, slope), slopes)
+
+
+#: `example_losses(terms, weight, factors, where=)` is `combine_terms` as an op.
+example_losses = elementwise(combine_terms, combine_terms_backward, loss=True)

@@ -1,0 +1,97 @@
+"""Class indices: their checks, and which examples they select."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arrays import masked, with_rank
+from jaxops._src.core.dtypes import DType
+from jaxops._src.core.rule import compiled
+from jaxops._src.core.sharding import auto_partitioned, layout
+
+_INT32 = np.iinfo(np.int32)
+
+
+def _held(indices: Any) -> Any:
+    """Integers in a dtype that JAX can hold. Those beyond every such dtype saturate."""
+    if isinstance(indices, Array):
+        return indices.astype(jnp.int32) if indices.dtype == bool else indices
+    for dtype in map(jax.dtypes.canonicalize_dtype, (np.int32, np.uint32, np.int64, np.uint64)):
+        if check.fits(indices, dtype):
+            return indices.astype(dtype)
+    return _signed(indices)
+
+
+@compiled
+def _select(labels: Array, ignore_index: Array, *, where: Array | None) -> Array:
+    # Neither dtype need hold the other's numbers, so they must agree in both, and in sign.
+    kept = labels != ignore_index.astype(labels.dtype)
+    kept |= labels.astype(ignore_index.dtype) != ignore_index
+    kept |= (labels < 0) != (ignore_index < 0)
+    return kept if where is None else with_rank(kept, where.ndim) & with_rank(where, kept.ndim)
+
+
+def index_labels(
+    op: str, labels: Any, examples: check.Shape, classes: Any, where: Any, ignore_index: Any
+) -> tuple[Any, Any]:
+    """Signed indices that broadcast to `examples`, and the mask with `ignore_index` in it.
+
+    Selected labels that are concrete must lie in `[0, classes)`.
+    """
+    labels = check.as_array(op, "labels", labels, "class indices")
+    if not check.has_kind(labels, jnp.integer, jnp.bool_) and 0 not in labels.shape:
+        raise TypeError(f"{op}: `labels` must hold integer class indices, got dtype {labels.dtype}")
+    check.check_broadcast(op, "labels", labels.shape, examples)
+    mask = check.mask(op, where, examples)
+    if ignore_index is not None:
+        ignore_index = check.as_array(op, "ignore_index", ignore_index, "one integer")
+        if ignore_index.shape or not check.has_kind(ignore_index, jnp.integer):
+            raise TypeError(f"{op}: `ignore_index` must be None or an integer, got {ignore_index}")
+
+    _check_range(op, labels, classes, True if mask is None else mask, ignore_index)
+    if ignore_index is not None:
+        mask = _select(_held(labels), _held(ignore_index), where=mask)
+    return _signed(labels), mask
+
+
+def _signed(indices: Any) -> Any:
+    """Indices in a signed type that JAX can hold, in which none wraps around into range."""
+    if isinstance(indices, Array):
+        return indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
+    return np.clip(indices.astype(np.float64), _INT32.min, _INT32.max).astype(np.int32)
+
+
+def _check_range(op: str, labels: Any, classes: Any, mask: Any, ignore_index: Any) -> None:
+    if not isinstance(classes, int):
+        return
+    given = [labels, mask] if ignore_index is None else [labels, mask, ignore_index]
+    known = [check.concrete(x) for x in given]
+    if any(x is None for x in known):
+        return
+    values, selected = np.broadcast_arrays(*known[:2])
+    wrong = selected & ((values < 0) | (values >= classes))
+    if ignore_index is not None:
+        wrong &= values != known[2]
+    if wrong.any():
+        raise ValueError(
+            f"{op}: `labels` must lie in [0, {classes}), got {values[wrong][0]}; "
+            "to skip padding, name it in `ignore_index` or leave it out with `where`"
+        )
+
+
+def label_weights(
+    labels: Array, classes: Any, dtype: DType, where: Array | None, weights: Array | None = None
+) -> Array:
+    """The weight of each label. It is NaN for one that is selected and out of range."""
+    inside = (labels >= 0) & (labels < classes)
+    if weights is None or weights.ndim == 0:
+        found = jnp.ones((), dtype) if weights is None else weights.astype(dtype)
+    else:
+        operands = (weights.astype(dtype), jnp.where(inside, labels, 0))
+        found = auto_partitioned(lambda w, i: w[i], operands, layout(labels))
+    found = jnp.where(inside, found, jnp.nan)
+    return found if where is None else masked(with_rank(found, where.ndim), where, 1)

@@ -1,0 +1,148 @@
+"""From logits to probabilities: softmax, its logarithm, and its normaliser."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arguments import ArrayLike, Axis
+from jaxops._src.core.arrays import Axes, drop_axes, masked, restore_axes
+from jaxops._src.core.dtypes import float_type, widen
+from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.numerics.exponentials import LogitStats, logit_stats
+from jaxops._src.numerics.slices import Slices
+
+
+def _logits(x: Array, where: Array | None) -> Array:
+    return masked(x.astype(float_type(x)), where, -jnp.inf)
+
+
+def _apply(
+    rule: Callable[..., Array], op: str, x: Any, axis: Any, where: Any, **rest: Any
+) -> Array:
+    x = check.real(op, "x", x)
+    shape = check.shape_of(x)
+    return rule(
+        x, where=check.mask(op, where, shape), axes=check.axes(op, axis, len(shape)), **rest
+    )
+
+
+def _probabilities(x: Array, where: Array | None, axes: Axes) -> Array:
+    """The softmax, with clamps for the limits at ±inf, so that it is one kernel everywhere."""
+    x = widen(_logits(x, where))
+    largest = jnp.finfo(x.dtype).max
+    x = jnp.minimum(x, largest)
+    row_max = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
+    e = jnp.exp(x - jnp.maximum(row_max, -largest))
+    return masked(e / jnp.maximum(e.sum(axes, keepdims=True), 0.5), where)
+
+
+def _softmax_value(x: Array, *, where: Array | None, axes: Axes) -> tuple[Array, None]:
+    return _probabilities(x, where, axes).astype(float_type(x)), None
+
+
+def _softmax_backward(
+    g: Array, _: None, x: Array, *, where: Array | None, axes: Axes
+) -> tuple[Array]:
+    g, p = masked(widen(g), where), _probabilities(x, where, axes)
+    # The mean is taken off twice. Where one `p` is nearly 1, the first leaves only rounding.
+    for _pass in range(2):
+        g -= (g * p).sum(axes, keepdims=True)
+    return (masked(p * g, where),)
+
+
+_softmax = differentiable(_softmax_value, _softmax_backward)
+
+
+@public
+def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) -> Array:
+    """`y = exp(x) / Σexp(x)`, with the backward rule `y·(g - Σ(g·y))`.
+
+    A row that is fully masked, or all -inf, gives 0 with gradient 0. Entries of inf share
+    all the probability.
+
+    Args:
+        x: The logits.
+        axis: The axes that make up one distribution; `None` is all of them.
+        where: Selects the entries that count. The others have probability 0.
+
+    Examples:
+        >>> print(jaxops.softmax([[1, 1, -jnp.inf], [-jnp.inf] * 3]))
+        [[0.5 0.5 0. ]
+         [0.  0.  0. ]]
+    """
+    return _apply(_softmax, "softmax", x, axis, where)
+
+
+def _log_softmax_value(x: Array, *, where: Array | None, axes: Axes) -> tuple[Array, LogitStats]:
+    x = _logits(x, where)
+    stats = logit_stats(x, axes)
+    return masked(stats.log_probs(x), where, -jnp.inf).astype(x.dtype), stats
+
+
+def _log_softmax_backward(
+    g: Array, stats: LogitStats, x: Array, *, where: Array | None, axes: Axes
+) -> tuple[Array]:
+    rows = Slices(x, axes, where)
+    total = rows.sum(g)
+    g, x = rows.read(g, x)
+    dx = -stats.excess(_logits(x, where), g, total)
+    return (rows.mask(jnp.where(stats.empty, 0, dx)),)
+
+
+_log_softmax = differentiable(_log_softmax_value, _log_softmax_backward)
+
+
+@public
+def log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) -> Array:
+    """`y = x - logsumexp(x)`, with the backward rule `g - exp(y)·Σg`.
+
+    Masked entries come out as -inf. A row that is fully masked, or all -inf, has gradient 0.
+    The arguments are those of `softmax`.
+
+    Examples:
+        >>> print(jaxops.log_softmax([1, 1, jnp.nan], where=[True, True, False]))
+        [-0.6931 -0.6931    -inf]
+    """
+    return _apply(_log_softmax, "log_softmax", x, axis, where)
+
+
+def _logsumexp_value(
+    x: Array, *, where: Array | None, axes: Axes, keepdims: bool
+) -> tuple[Array, LogitStats]:
+    stats = logit_stats(_logits(x, where), axes)
+    return drop_axes(stats.logsumexp, axes, keepdims).astype(float_type(x)), stats
+
+
+def _logsumexp_backward(
+    g: Array, stats: LogitStats, x: Array, *, where: Array | None, axes: Axes, keepdims: bool
+) -> tuple[Array]:
+    g = jnp.where(stats.empty, 0, restore_axes(g, axes, keepdims))
+    return (masked(chain(g, stats.probs(_logits(x, where))), where),)
+
+
+_logsumexp = differentiable(_logsumexp_value, _logsumexp_backward)
+
+
+@public
+def logsumexp(
+    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
+    """`log(Σexp(x))`, with the backward rule `g·softmax(x)`.
+
+    A row that is empty, fully masked or all -inf gives -inf with gradient 0.
+
+    Args:
+        x: The input.
+        axis: The axes to reduce; `None` is all of them.
+        keepdims: Keep the reduced axes, at length 1.
+        where: Selects the entries that count.
+
+    Examples:
+        >>> print(*jax.value_and_grad(jaxops.logsumexp)(jnp.full(2, -jnp.inf)))
+        -inf [0. 0.]
+    """
+    keepdims = check.flag("logsumexp", "keepdims", keepdims)
+    return _apply(_logsumexp, "logsumexp", x, axis, where, keepdims=keepdims)

@@ -1,0 +1,69 @@
+"""Programs and pickles that were written against a release keep working."""
+
+import base64
+import importlib
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+import jaxops
+from tests.data.record_release import parameters
+from tests.helpers import recorded
+
+RELEASE = recorded("release")
+
+
+def _accepts_the_same_calls(new, old):
+    """Old parameters keep their places and defaults, and new ones are optional."""
+    positional = [p for p in old if p[1] != "KEYWORD_ONLY"]
+    added = [p for p in new if p not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(p in new for p in old)
+        and all(default is not None for _, _, default in added)
+    )
+
+
+@pytest.mark.parametrize("path", RELEASE["signatures"])
+def test_a_released_name_takes_its_released_arguments(path):
+    module, name = path.split(":")
+    module = importlib.import_module(module)
+    assert name in module.__all__
+    assert _accepts_the_same_calls(parameters(getattr(module, name)), RELEASE["signatures"][path])
+
+
+@pytest.mark.parametrize(
+    ("changed", "compatible"),
+    [
+        (lambda x, axis=-1, *, where=None, extra=0: None, True),
+        (lambda x, axis=-1, *, where=None, extra: None, False),
+        (lambda x, extra=0, axis=-1, *, where=None: None, False),
+        (lambda x, axis=0, *, where=None: None, False),
+        (lambda x, *, axis=-1, where=None: None, False),
+        (lambda x, axis=-1, *, mask=None: None, False),
+    ],
+)
+def test_a_break_would_be_noticed(changed, compatible):
+    released = RELEASE["signatures"]["jaxops:softmax"]
+    assert _accepts_the_same_calls(parameters(changed), released) == compatible
+
+
+def test_released_pickles_load():
+    for stored in RELEASE["pickles"]:
+        names, stats = pickle.loads(base64.b64decode(stored))
+        assert all(found is getattr(jaxops, name) for name, found in names.items())
+        assert (type(stats), stats) == (jaxops.BatchStats, (1, 2, 3))
+
+
+@pytest.mark.parametrize("name", jaxops.__all__)
+def test_new_pickles_name_no_private_module(name):
+    stored = pickle.dumps(getattr(jaxops, name))
+    assert b"_src" not in stored
+    assert pickle.loads(stored) is getattr(jaxops, name)
+
+
+def test_a_released_module_may_be_the_first_import():
+    program = "from jaxops.losses import binary_log_loss; import jaxops; jaxops.norms.l2_norm"
+    subprocess.run([sys.executable, "-c", program], check=True)
