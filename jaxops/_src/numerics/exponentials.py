@@ -12,20 +12,21 @@ from jaxops._src.numerics.guarded import finite, safe_div
 from jaxops._src.numerics.slices import Lazy, Slices
 
 
-def _clamped_gap(x: Array, row_max: Array) -> Array:
+def clamped_gap(x: Array, row_max: Array) -> Array:
     """`x - row_max`, with inf read as the largest number. That is enough for an exponential."""
-    return jnp.minimum(x.astype(row_max.dtype), jnp.finfo(row_max.dtype).max) - finite(row_max)
+    ceiling = jnp.where(row_max == jnp.inf, finite(row_max), jnp.inf)
+    return jnp.minimum(x.astype(row_max.dtype), ceiling) - finite(row_max)
 
 
 def shifted(x: Array, row_max: Array) -> Array:
     """`x - row_max` for `x <= row_max`, where inf - inf is 0 and -inf stays -inf."""
     overflow = jnp.where(row_max == jnp.inf, jnp.finfo(row_max.dtype).max, 1)
-    return _clamped_gap(x, row_max) * overflow
+    return clamped_gap(x, row_max) * overflow
 
 
 def shifted_exp(x: Array, row_max: Array) -> Array:
     """`exp(shifted(x, row_max))`."""
-    return jnp.exp(_clamped_gap(x, row_max))
+    return jnp.exp(clamped_gap(x, row_max))
 
 
 class LogitStats(NamedTuple):
@@ -37,25 +38,25 @@ class LogitStats(NamedTuple):
 
     row_max: Array
     """The largest logit, as a constant."""
-    ties: Array
-    """How many logits equal it. Each has `e = 1`."""
+    lead: Array
+    """The sum of `e` over the leaders: the label if there is one, or else the largest logits."""
     rest: Array
     """The sum of `e` over the others."""
 
     @property
     def empty(self) -> Array:
         """Whether the row has no logit above -inf."""
-        return self.ties + self.rest == 0
+        return self.lead + self.rest == 0
 
     @property
     def inverse(self) -> Array:
         """One over the sum of `e`, or 0 for an empty row."""
-        return safe_div(1.0, self.ties + self.rest)
+        return safe_div(1.0, self.lead + self.rest)
 
     @property
     def log_total(self) -> Array:
         """The log of the sum of `e`, or 0 for an empty row."""
-        return jnp.log1p(jnp.where(self.empty, 0, (self.ties - 1) + self.rest))
+        return jnp.log1p(jnp.where(self.empty, 0, (self.lead - 1) + self.rest))
 
     @property
     def logsumexp(self) -> Array:
@@ -64,7 +65,7 @@ class LogitStats(NamedTuple):
 
     def exp(self, x: Array) -> Array:
         """`e`, for some of the logits."""
-        return cpu.exp_nonpositive(_clamped_gap(x, self.row_max))
+        return cpu.exp_nonpositive(clamped_gap(x, self.row_max))
 
     def probs(self, x: Array) -> Array:
         """Their softmax."""
@@ -74,16 +75,15 @@ class LogitStats(NamedTuple):
         """Their log softmax."""
         return shifted(x, self.row_max) - self.log_total
 
-    def excess(self, x: Array, target: Array | float, mass: Array | float) -> Array:
+    def excess(self, x: Array, target: Array, mass: Array) -> Array:
         """`p·mass - target`, in an order that does not cancel where `p` is nearly 1."""
         share = self.rest * self.inverse
-        return (self.exp(x) * mass - target * self.ties) * self.inverse - target * share
+        return (self.exp(x) * mass - target * self.lead) * self.inverse - target * share
 
     def rebase(self, row_max: Array) -> "LogitStats":
         """The same sums, measured from a larger maximum. They can then be added to others."""
         e = shifted_exp(self.row_max, row_max)
-        tied = jnp.floor(e)
-        return LogitStats(row_max, self.ties * tied, self.rest * e + self.ties * (e - tied))
+        return LogitStats(row_max, self.lead * e, self.rest * e)
 
 
 def logit_stats(x: Array, axes: Axes, dtype: DType | None = None) -> LogitStats:
@@ -91,7 +91,7 @@ def logit_stats(x: Array, axes: Axes, dtype: DType | None = None) -> LogitStats:
     rows = Slices(x, axes, dtype=dtype)
     row_max = rows.max()
     (e,) = rows.read(Lazy(shifted_exp, x, row_max))
-    total, rest = cpu.sum_with_and_without(e, jnp.floor(e), axes)  # floor(e) marks the ties
+    total, rest = cpu.sum_with_and_without(e, jnp.floor(e), axes)  # floor(e) marks the maxima
     return LogitStats(row_max, jnp.round(total - rest), rest)
 
 

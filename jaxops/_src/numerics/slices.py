@@ -67,7 +67,7 @@ class Slices:
     def sum(self, *factors: Operand) -> Array:
         """The sum of the product of the factors."""
         product = functools.reduce(operator.mul, map(self._evaluate, cpu.reread(factors)))
-        return self.mask(product).sum(self.axes, keepdims=True)
+        return cpu.seal(self.mask(product).sum(self.axes, keepdims=True))
 
     def mean(self, *factors: Operand) -> Array:
         """The mean of the product of the factors; 0 for an empty slice."""

@@ -18,7 +18,6 @@ from jaxops._src.ops.losses.class_terms import (
     Factors,
     combine_terms,
     combine_terms_backward,
-    label_slope,
     logits_cotangent,
     summarize,
     terms,
@@ -40,7 +39,7 @@ def _chunk_loss(
     operands = (terms(whole), label_weights(labels, x.shape[1], x.dtype, selected), factors)
     loss = chain(shares, combine_terms(*operands)).sum()
     g, _, dfactors = combine_terms_backward(shares, *operands)
-    d = project_backward(logits_cotangent(g, whole, x, label_slope(whole, x, labels, 1)), raw, p)
+    d = project_backward(logits_cotangent(g, whole, x, labels, 1), raw, p)
     return loss, (d._replace(hidden=masked(d.hidden, selected)), jax.tree.map(jnp.sum, dfactors))
 
 

@@ -18,7 +18,6 @@ from jaxops._src.ops.chunked.projection import Projection, project, project_back
 from jaxops._src.ops.losses.class_terms import (
     Summary,
     Terms,
-    label_slope,
     logits_cotangent,
     merge,
     rebase,
@@ -64,8 +63,8 @@ def _operands(
 def _merge_devices(part: Summary, labels: Array, classes: int, axis_name: AxisName) -> Summary:
     stats, label_logit, smoothing = rebase(part, max_across(part.stats.row_max, axis_name))
     label_logit = jnp.where((labels >= 0) & (labels < classes), label_logit, 0)
-    ties, rest, *others = lax.psum((stats.ties, stats.rest, label_logit, smoothing), axis_name)
-    return Summary(LogitStats(stats.row_max, ties, rest), *others)
+    lead, rest, *others = lax.psum((stats.lead, stats.rest, label_logit, smoothing), axis_name)
+    return Summary(LogitStats(stats.row_max, lead, rest), *others)
 
 
 def _on_first(x: Array, axis_name: AxisName) -> Array:
@@ -123,8 +122,7 @@ def _backward(
     @jax.checkpoint
     def add_chunk(total: Projection, index: Array) -> tuple[Projection, None]:
         part, start, x, raw, local = _chunk_logits(p, labels, index, size)
-        slope = label_slope(whole, x, local, x.ndim - 1)
-        d = project_backward(logits_cotangent(g, whole, x, slope), raw, part)
+        d = project_backward(logits_cotangent(g, whole, x, local, x.ndim - 1), raw, part)
         return Projection(
             total.hidden + d.hidden,
             _add_at(total.kernel, d.kernel, start),

@@ -16,8 +16,16 @@ from jaxops._src.core.arrays import along
 from jaxops._src.core.dtypes import widen
 from jaxops._src.core.rule import chain
 from jaxops._src.core.sharding import is_split
-from jaxops._src.numerics.exponentials import LogitStats, logit_stats, shifted
+from jaxops._src.numerics import cpu
+from jaxops._src.numerics.exponentials import (
+    LogitStats,
+    clamped_gap,
+    logit_stats,
+    shifted,
+    shifted_exp,
+)
 from jaxops._src.numerics.guarded import safe_div, safe_mul
+from jaxops._src.numerics.slices import Slices
 from jaxops._src.ops.elementwise import elementwise
 
 _SHRINK = 2.0**-32  # masks of the lowest float have a finite mean, but no finite sum
@@ -83,19 +91,29 @@ def _label_logit(x: Array, labels: Array, axis: int) -> Array:
     return jnp.where(inside, widen(found), -jnp.inf)
 
 
+def _smoothing(x: Array, row_max: Array, weights: Array | None, axis: int) -> Smoothing:
+    live = _live_weights(x, weights)
+    summands = (_live_weights(x, None), live, safe_mul(live, -_SHRINK * shifted(x, row_max)))
+    return Smoothing(*(s.sum(axis, keepdims=True) for s in summands))
+
+
+def _exp_of_others(x: Array, labels: Array, row_max: Array, axis: int) -> Array:
+    return jnp.where(_is_label(x, labels, axis), 0, cpu.exp_nonpositive(clamped_gap(x, row_max)))
+
+
 def summarize(
     x: Array, labels: Array | None, axis: int, *, smooth: bool, weights: Array | None = None
 ) -> Summary:
     """Sums up a slice of logits. `labels` count from its first class, and may lie outside."""
-    stats, smoothing = logit_stats(x, (axis,)), None
-    if smooth:
-        live = _live_weights(x, weights)
-        gaps = safe_mul(live, -_SHRINK * shifted(x, stats.row_max))
-        sums = (s.sum(axis, keepdims=True) for s in (_live_weights(x, None), live, gaps))
-        smoothing = Smoothing(*sums)
     if labels is None:
-        return Summary(stats, jnp.full_like(stats.rest, -jnp.inf), smoothing)
-    return Summary(stats, _label_logit(x, labels, axis), smoothing)
+        stats = logit_stats(x, (axis,))
+        label_logit = jnp.full_like(stats.rest, -jnp.inf)
+    else:
+        row_max, label_logit = Slices(x, (axis,)).max(), _label_logit(x, labels, axis)
+        rest = _exp_of_others(x, labels, row_max, axis).sum(axis, keepdims=True)
+        stats = LogitStats(row_max, shifted_exp(label_logit, row_max), rest)
+    smoothing = _smoothing(x, stats.row_max, weights, axis) if smooth else None
+    return Summary(stats, label_logit, smoothing)
 
 
 def rebase(part: Summary, row_max: Array) -> Summary:
@@ -112,7 +130,7 @@ def merge(a: Summary, b: Summary) -> Summary:
     row_max = jnp.maximum(a.stats.row_max, b.stats.row_max)
     a, b = rebase(a, row_max), rebase(b, row_max)
     return Summary(
-        LogitStats(row_max, a.stats.ties + b.stats.ties, a.stats.rest + b.stats.rest),
+        LogitStats(row_max, a.stats.lead + b.stats.lead, a.stats.rest + b.stats.rest),
         jnp.where(a.label_logit == -jnp.inf, b.label_logit, a.label_logit),
         jax.tree.map(jnp.add, a.smoothing, b.smoothing),
     )
@@ -128,21 +146,18 @@ def terms(whole: Summary) -> Terms:
 
 
 def logits_cotangent(
-    g: Terms, whole: Summary, x: Array, nll_slope: Array, weights: Array | None = None
+    g: Terms, whole: Summary, x: Array, labels: Array, axis: int, weights: Array | None = None
 ) -> Array:
     """The cotangent of a slice of logits, given the summary of all classes."""
-    g = jax.tree.map(lambda c: jnp.where(whole.stats.empty, 0, c), g)
-    dx, pull = chain(g.nll, nll_slope), g.logsumexp
+    stats, g = whole.stats, jax.tree.map(lambda c: jnp.where(whole.stats.empty, 0, c), g)
+    pull, spread = g.logsumexp, None
     if whole.smoothing is not None:
         spread = g.uniform * safe_div(1.0, whole.smoothing.classes)
-        dx, pull = dx - spread * _live_weights(x, weights), pull + spread * whole.smoothing.weight
-    return dx + chain(pull, whole.stats.probs(x))
-
-
-def label_slope(whole: Summary, x: Array, labels: Array, axis: int) -> Array:
-    """The slope of the label's `-log(p)`: `p`, less 1 at the label."""
-    at_label = whole.stats.excess(whole.label_logit, 1.0, 1.0)
-    return jnp.where(_is_label(x, labels, axis), at_label, whole.stats.probs(x))
+        pull += spread * whole.smoothing.weight
+    at_label = chain(pull, stats.lead * stats.inverse) - chain(g.nll, stats.rest * stats.inverse)
+    elsewhere = chain(g.nll + pull, _exp_of_others(x, labels, stats.row_max, axis) * stats.inverse)
+    dx = jnp.where(_is_label(x, labels, axis), at_label, elsewhere)
+    return dx if spread is None else dx - spread * _live_weights(x, weights)
 
 
 def _or_zero(logsumexp: Array) -> Array:

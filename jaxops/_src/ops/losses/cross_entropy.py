@@ -17,7 +17,6 @@ from jaxops._src.ops.losses.class_terms import (
     Terms,
     check_factors,
     example_losses,
-    label_slope,
     logits_cotangent,
     summarize,
     terms,
@@ -65,8 +64,7 @@ def _index_backward(
 ) -> tuple[Array, Array | None]:
     g, labels = jax.tree.map(lambda c: _per_example(c, x.ndim, axis), (g, labels))
     x = example_logits(x, where, axis)
-    slope = label_slope(whole, x, labels, axis)
-    dx = logits_cotangent(g, whole, x, slope, _class_vector(weights, x, axis))
+    dx = logits_cotangent(g, whole, x, labels, axis, _class_vector(weights, x, axis))
     return dx, _through_smoothing(g, whole, x, axis)
 
 
@@ -105,8 +103,10 @@ def _soft_backward(
 ) -> tuple[Array, Array, Array]:
     (whole, mass), g = saved, jax.tree.map(lambda c: _per_example(c, x.ndim, axis), g)
     x, t, w = _soft_operands(x, targets, weights, where, axis)
-    dx = logits_cotangent(g, whole, x, whole.stats.excess(x, t * w, mass), w)
     push, log_p = jnp.where(whole.stats.empty, 0, g.nll), whole.stats.log_probs(x)
+    without_nll, no_label = g._replace(nll=jnp.zeros_like(push)), jnp.full((1,) * x.ndim, -1)
+    dx = logits_cotangent(without_nll, whole, x, no_label, axis, w)
+    dx += chain(push, whole.stats.excess(x, t * w, mass))
     dweights = chain(push, safe_mul(t, -log_p)).sum(other_axes((axis,), x.ndim))
     if (through_smoothing := _through_smoothing(g, whole, x, axis)) is not None:
         dweights += through_smoothing

@@ -13,18 +13,21 @@ from jaxops._src.core.dtypes import wide_type
 from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.numerics.exponentials import (
     LogitStats,
+    clamped_gap,
     example_logits,
     logit_stats,
     shifted,
-    shifted_exp,
 )
-from jaxops._src.numerics.guarded import finite, safe_mul
+from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.slices import Lazy, Slices
 from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
 
+_RULED_OUT = 1000.0  # stands in for an infinite gap between logits: `exp(-1000)` is 0 too
+
 
 def _weighted_gap(x: Array, row_max: Array) -> Array:
-    return shifted_exp(x, row_max) * finite(shifted(x, row_max))
+    gap = jnp.maximum(clamped_gap(x, row_max), -_RULED_OUT)
+    return jnp.exp(gap) * gap
 
 
 def _entropy_value(
@@ -82,7 +85,6 @@ def softmax_entropy(
 #
 # The first form cancels for close distributions, and the second overflows for distant ones.
 _CLOSE = 0.5
-_RULED_OUT = 1000.0  # `d` where p is 0: finite, and far outside the range of the series
 
 
 class _Comparison(NamedTuple):
