@@ -1,5 +1,7 @@
 import gc
 import os
+import zlib
+from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,29 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+SAMPLED = 7  # a prime, so that the sample does not keep to one dtype
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run each contract test on every op")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Runs each contract test on a fixed seventh of its cases. Each starts at another one."""
+    if config.getoption("--full"):
+        return
+    tests = defaultdict(list)
+    for item in items:
+        in_product = item.path.parent.name == "contract" and {"op", "curve"} & {*item.fixturenames}
+        if in_product and not item.get_closest_marker("never_sampled"):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    skipped = set()
+    for name, cases in tests.items():
+        start = zlib.crc32(name.encode()) % min(SAMPLED, len(cases))
+        skipped |= {*cases} - {*cases[start::SAMPLED]}
+    config.hook.pytest_deselected(items=list(skipped))
+    items[:] = [item for item in items if item not in skipped]
+
 
 @pytest.fixture
 def x64():
@@ -47,6 +72,16 @@ def quick_compile():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="class")
+def plain_forms():
+    """Runs the forms that accelerators get, in place of those that are tuned for the CPU."""
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+        yield
+    jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="module")

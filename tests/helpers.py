@@ -3,6 +3,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import mpmath as mp
 import numpy as np
 from jax.sharding import AxisType
 
@@ -56,6 +57,28 @@ def run_in_float64(fun, *args, g=None):
     with jax.enable_x64(True):
         args = [f64(x) if isinstance(x, list) else jax.tree.map(f64, x) for x in args]
         return jax.tree.map(np.asarray, run(fun, *args, g=g))
+
+
+def exactly(fun, *vectors, g=1):
+    """`run` for a scalar function of lists, by mpmath, at the float32 values of `vectors`."""
+    with mp.workdps(100):
+        vectors = [[mp.mpf(float(x)) for x in np.float32(vector)] for vector in vectors]
+
+        def slope(k, i):
+            def moved(x):
+                return fun(
+                    *vectors[:k], [*vectors[k][:i], x, *vectors[k][i + 1 :]], *vectors[k + 1 :]
+                )
+
+            return float(g * mp.diff(moved, vectors[k][i]))
+
+        slopes = [[slope(k, i) for i in range(len(vector))] for k, vector in enumerate(vectors)]
+        return float(fun(*vectors)), *slopes
+
+
+def log_softmax(x):
+    """In mpmath."""
+    return [each - mp.log(sum(map(mp.exp, x))) for each in x]
 
 
 def normal(rng, *shape, dtype=jnp.float32):

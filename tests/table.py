@@ -78,7 +78,7 @@ class Op:
         return found
 
     def _with_labels(self, args):
-        if not self.labels:
+        if not self.labels or "labels" in args:
             return args
         data = args[self.data]
         rows = len(data) if isinstance(data, list) else data.shape[0]

@@ -22,6 +22,11 @@ def test_value_and_slope_are_within_the_promised_ulp(curve, dtype):
         assert error[worst] <= allowed, f"{error[worst]} ulp at {x[worst]}"
 
 
+@pytest.mark.usefixtures("plain_forms")
+class TestPlainForms:
+    test_ulp = staticmethod(test_value_and_slope_are_within_the_promised_ulp)
+
+
 def _definition(name):
     """The textbook formula, which mpmath evaluates with digits to spare."""
     op, *details = name.split(", ")

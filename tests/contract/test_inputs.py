@@ -80,11 +80,16 @@ def test_strict_promotion_of_dtypes_and_ranks(op, enable_x64):
 
 
 @for_each()
-def test_debug_nans_stays_quiet_at_zero(op):
+@pytest.mark.parametrize("disable_jit", [False, True])
+def test_debug_nans_stays_quiet_at_zero(op, disable_jit):
     args = op.inputs()
     args[op.data][:2] = 0
-    with jax.debug_nans(True):
-        found = pull(op, args)
+    options = {"where": np.arange(shape(sorted(op.mask))[-1]) > 0} if op.mask else {}
+    if op.labels:
+        options |= {"ignore_index": -100}
+    labels = {"labels": np.array([0, -100, 1, 2, 3, 4, 5, -100])} if op.labels else {}
+    with jax.debug_nans(True), jax.disable_jit(disable_jit):
+        found = pull(lambda args: op({**args, **labels}, **options), args)
     assert not any(np.isnan(x).any() for x in jax.tree.leaves(found))
 
 
@@ -128,6 +133,40 @@ def test_complex_and_text_are_refused(op):
                 op({**op.inputs(), name: bad})
 
 
+@for_each()
+def test_a_masked_array_points_to_where(op):
+    for name, x in op.inputs().items():
+        with pytest.raises(TypeError, match=rf"^{op.name}: `{name}` must .*masked.*`where="):
+            op({**op.inputs(), name: np.ma.masked_array(x, np.ones(x.shape, bool))})
+
+
+def test_masks_are_found_in_lists_and_labels_and_an_empty_one_loses_nothing():
+    with pytest.raises(TypeError, match="masked array"):
+        jaxops.l2_norm([np.ma.masked_invalid([3, np.nan])])
+    with pytest.raises(TypeError, match="`labels` must not be a NumPy masked array"):
+        jaxops.softmax_cross_entropy(np.eye(2), np.ma.masked_equal([0, 1], 1))
+    close(jaxops.l2_norm(np.ma.masked_invalid([3.0, 4.0])), 5)
+
+
+class Boxed:
+    def __init__(self, array):
+        self.array = array
+
+    def __jax_array__(self):
+        return self.array
+
+
+@for_each()
+def test_what_holds_a_jax_array_works_like_it(op):
+    @jax.jit
+    def boxed(args):
+        extras = {"where": jnp.array(True)} if op.mask else {}
+        extras |= {"labels": jnp.arange(8) * 3 % 4} if op.labels else {}
+        return op({k: Boxed(x) for k, x in (args | extras).items()})
+
+    close(boxed(op.inputs()), op.expected[0])
+
+
 @for_each(lambda op: len(op.args) > 1)
 def test_shapes_that_do_not_fit_are_refused(op):
     for name in list(op.args)[1:]:
@@ -157,6 +196,7 @@ BAD_OPTIONS = {
     "keepdims": ["yes", None],
     "reduction": ["average", None],
     "rule": ["dynet", True],
+    "nonfinite": ["ignore", None],
     "loss": ["hinge"],
     "metric": ["manhattan"],
     "axis_name": ["unbound"],

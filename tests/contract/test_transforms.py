@@ -1,5 +1,7 @@
 """Every op composes with JAX's transforms."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,27 +10,52 @@ from jax import export
 
 import jaxops
 from tests.helpers import close, cotangent, f64, pull, run
-from tests.table import SIZES, for_each
+from tests.table import OPS, SIZES, for_each, shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 LOOSE = (1e-4, 2e-5)  # float32 sums of a few dozen terms that partly cancel
 
 
-@for_each()
-def test_vmap_over_each_argument(op):
-    args, others = op.inputs(), op.inputs(seed=1)
-    # Mapping over all arguments covers the paths that only several mapped ones take.
-    for names in dict.fromkeys([*((name,) for name in args), tuple(args)]):
-        stacked = {k: np.stack([x, others[k]]) if k in names else x for k, x in args.items()}
-        in_axes = ({k: 0 if k in names else None for k in args},)
-        mapped = jax.vmap(lambda args: pull(op, args), in_axes)
-        if names == tuple(args) or names == (list(args)[-1],):
-            close(jax.tree.map(lambda x: x[0], jax.jit(mapped)(stacked)), op.expected, *LOOSE)
-        else:
-            y, grads = jax.eval_shape(mapped, stacked)
-            assert y.shape == (2, *op.expected[0].shape)
-            assert all(grads[k].shape == (2, *x.shape) for k, x in args.items())
+def _lanes(op):
+    """Two values for each argument, the labels and the mask among them."""
+    lanes = jax.tree.map(lambda *x: np.stack(x), op.inputs(), op.inputs(seed=1))
+    rng = np.random.default_rng(0)
+    if op.labels:
+        lanes["labels"] = rng.integers(SIZES["v"], size=(2, SIZES["b"]))
+    if op.mask:
+        lanes["where"] = rng.uniform(size=(2, *shape(sorted(op.mask)))) < 0.8
+    return lanes
+
+
+def _mappings():
+    for op in OPS:
+        names = tuple(_lanes(op))
+        for mapped in dict.fromkeys([*((name,) for name in names), names]):
+            label = mapped[0] if len(mapped) == 1 else "all"
+            yield pytest.param(op, mapped, id=f"{op.id}-{label}")
+
+
+@pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
+def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
+    lanes = _lanes(op)
+    given = {k: x if k in mapped else x[0] for k, x in lanes.items() if k in (*op.args, *mapped)}
+    in_axes = {k: 0 if k in mapped else None for k in given}
+    g = np.float32(np.random.default_rng(1).normal(size=(2, *shape(op.out))))
+
+    def with_gradients(fun, given, g):
+        y, vjp = jax.vjp(lambda floats: fun({**given, **floats}), {k: given[k] for k in op.args})
+        return y, vjp(g)[0]
+
+    one = jax.jit(partial(with_gradients, op))
+    loop = [one({k: x[i] if k in mapped else x for k, x in given.items()}, g[i]) for i in (0, 1)]
+    y, grads = jax.tree.map(lambda *x: np.stack(x), *loop)
+    summed = {k: x if k in mapped else x.sum(0) for k, x in grads.items()}
+
+    vmap_of_grad = jax.vmap(partial(with_gradients, op), (in_axes, 0))
+    grad_of_vmap = partial(with_gradients, jax.vmap(op, (in_axes,)))
+    found = jax.jit(lambda *args: (vmap_of_grad(*args), grad_of_vmap(*args)))(given, g)
+    close(found, ((y, grads), (y, summed)), *LOOSE)
 
 
 @for_each()

@@ -32,6 +32,7 @@ def test_is_a_custom_vjp_in_pure_jax(op):
 
 
 @for_each()
+@pytest.mark.never_sampled
 def test_float64_matches_the_reference(op, x64):
     y, grads = run(op, op.inputs(np.float64))
     close((y, grads), op.expected, 1e-11, 1e-12)

@@ -1,10 +1,14 @@
-"""What `forward_mode` and the guard on zero cotangents promise beyond the table."""
+"""What the helper that builds the rules promises beyond the table."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
+from scipy import special
 
 import jaxops
+from jaxops._src.core.rule import differentiable
 from tests.helpers import close, equal, inf, nan
 
 
@@ -72,3 +76,17 @@ def test_third_derivatives(op, stock):
         return jax.jit(jax.jacrev(jax.hessian(fun)))(jnp.array([0.5, -1.0, 2.0]))
 
     close(third(op), third(stock), 1e-4, 1e-5)
+
+
+def test_a_shared_argument_under_grad_of_vmap():
+    def total(x):
+        loss = partial(jaxops.softmax_cross_entropy, x, label_smoothing=0.1)
+        return jax.vmap(loss)(jnp.eye(3)).sum()
+
+    close(jax.grad(total)(jnp.arange(3.0)), 3 * special.softmax([0, 1, 2]) - 1)
+
+
+def test_a_value_that_ignores_the_mapped_argument():
+    scale_gradient = differentiable(lambda x, s: (x, None), lambda g, _, x, s: (g * s, None))
+    mapped = jax.vmap(scale_gradient, (None, 0))
+    equal(jax.grad(lambda x: mapped(x, jnp.array([1.0, 10.0])).sum())(0.0), 11)

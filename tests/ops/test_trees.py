@@ -70,3 +70,18 @@ def test_a_tree_within_the_limit_is_unchanged(rng):
 
 def test_a_nan_spreads_to_every_leaf():
     equal(jaxops.clip_by_global_norm({"a": nan, "b": 1.0}, 1), {"a": nan, "b": nan})
+
+
+@pytest.mark.parametrize("bad", [inf, -inf, nan])
+def test_an_overflow_may_stay_visible(bad):
+    tree = {"a": jnp.float16([bad, 1]), "b": 1.0}
+    found = jaxops.clip_by_global_norm(tree, 1, nonfinite="propagate")
+    equal(found, {"a": [nan, nan], "b": nan})
+
+
+def test_by_default_an_infinite_entry_takes_the_direction():
+    close(jaxops.clip_by_global_norm([-inf, 1], 2), [-2, 0])
+
+
+def test_finite_entries_whose_norm_overflows_are_no_overflow():
+    close(jaxops.clip_by_global_norm([2.4e38, 3.2e38], 1, nonfinite="propagate"), [0.6, 0.8])

@@ -13,8 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.arrays import Axes, along
-
 T = TypeVar("T")
 _Unary = Callable[[Array], Array]
 
@@ -57,26 +55,6 @@ def shortcut(applies: Array, known: T, compute: Callable[[], T]) -> T:
     return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=compute)
 
 
-def sum_with_and_without(x: Array, part: Array, axes: Axes) -> tuple[Array, Array]:
-    """The sums of `x` and of `x - part`, with their axes kept.
-
-    A reduction on XLA:CPU has one output, and two would have `x` written to memory. There they
-    are one sum, with a further axis of length 2 ahead of the reduced ones.
-    """
-
-    def plain(x: Array, part: Array) -> tuple[Array, Array]:
-        return x.sum(axes, keepdims=True), (x - part).sum(axes, keepdims=True)
-
-    def stacked(x: Array, part: Array) -> tuple[Array, Array]:
-        at = min(axes, default=0)
-        times = along(jnp.arange(2, dtype=x.dtype), (at,), x.ndim + 1)
-        both = lax.expand_dims(x, [at]) - lax.expand_dims(part, [at]) * times
-        whole, without = jnp.unstack(both.sum([i + 1 for i in axes], keepdims=True), axis=at)
-        return whole, without
-
-    return _choose(x, part, cpu=stacked, plain=plain)
-
-
 # The functions below are spelled out in arithmetic, for float32. On their narrow domains that is
 # cheaper than XLA's own. And XLA:CPU repeats arithmetic in each pass, where it would write an
 # `exp` that a value shares with its gradient to memory.
@@ -116,6 +94,11 @@ def _exp(x: Array, lift: int = 0) -> Array:
     return power * rest + power
 
 
+def _plain_lifted_exp(x: Array) -> Array:
+    low = x < -64  # where adding 8 is exact
+    return jnp.exp(jnp.where(low, x + 8, x)) * jnp.where(low, 256 * math.exp(-8), 256)
+
+
 def _expm1(x: Array) -> Array:
     power, rest = _split(x)
     return power * rest + (power - 1)
@@ -138,10 +121,8 @@ def _log1m(x: Array) -> Array:
 
 #: `exp(x)` for `x <= 0`.
 exp_nonpositive: _Unary = _spelled_out(_exp, jnp.exp, lambda x: exp_nonpositive(x))
-#: `256·exp(x)` for `x <= 0`, which underflows later: XLA:CPU has no subnormal numbers.
-lifted_exp: _Unary = _spelled_out(
-    partial(_exp, lift=8), lambda x: 256 * jnp.exp(x), lambda x: lifted_exp(x)
-)
+#: `256·exp(x)` for `x <= 0`, which underflows later: CPU and TPU have no subnormal numbers.
+lifted_exp: _Unary = _spelled_out(partial(_exp, lift=8), _plain_lifted_exp, lambda x: lifted_exp(x))
 #: `exp(x) - 1` for `x <= 0`.
 expm1_nonpositive = _spelled_out(_expm1, jnp.expm1, exp_nonpositive)
 #: `log(1 + x)` for `0 <= x <= 1`.

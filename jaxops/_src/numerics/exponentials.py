@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.core.arrays import Axes, masked, with_rank
-from jaxops._src.core.dtypes import DType, float_type
-from jaxops._src.numerics import cpu
+from jaxops._src.core.dtypes import float_type
 from jaxops._src.numerics.guarded import finite, safe_div
-from jaxops._src.numerics.slices import Lazy, Slices
+from jaxops._src.numerics.slices import Slices
 
 
 def clamped_gap(x: Array, row_max: Array) -> Array:
@@ -63,13 +62,9 @@ class LogitStats(NamedTuple):
         """The log of the sum of `exp(x)`."""
         return self.row_max + self.log_total
 
-    def exp(self, x: Array) -> Array:
-        """`e`, for some of the logits."""
-        return cpu.exp_nonpositive(clamped_gap(x, self.row_max))
-
     def probs(self, x: Array) -> Array:
-        """Their softmax."""
-        return self.exp(x) * self.inverse
+        """The softmax, for some of the logits."""
+        return shifted_exp(x, self.row_max) * self.inverse
 
     def log_probs(self, x: Array) -> Array:
         """Their log softmax."""
@@ -78,7 +73,9 @@ class LogitStats(NamedTuple):
     def excess(self, x: Array, target: Array, mass: Array) -> Array:
         """`p·mass - target`, in an order that does not cancel where `p` is nearly 1."""
         share = self.rest * self.inverse
-        return (self.exp(x) * mass - target * self.lead) * self.inverse - target * share
+        return (
+            shifted_exp(x, self.row_max) * mass - target * self.lead
+        ) * self.inverse - target * share
 
     def rebase(self, row_max: Array) -> "LogitStats":
         """The same sums, measured from a larger maximum. They can then be added to others."""
@@ -86,12 +83,12 @@ class LogitStats(NamedTuple):
         return LogitStats(row_max, self.lead * e, self.rest * e)
 
 
-def logit_stats(x: Array, axes: Axes, dtype: DType | None = None) -> LogitStats:
-    """Sums up each row of logits, in two passes."""
-    rows = Slices(x, axes, dtype=dtype)
-    row_max = rows.max()
-    (e,) = rows.read(Lazy(shifted_exp, x, row_max))
-    total, rest = cpu.sum_with_and_without(e, jnp.floor(e), axes)  # floor(e) marks the maxima
+def logit_stats(x: Array, axes: Axes) -> LogitStats:
+    """Sums up each row of logits."""
+    row_max = Slices(x, axes).max()
+    e = shifted_exp(x, row_max)
+    maxima = jnp.floor(e)
+    total, rest = (part.sum(axes, keepdims=True) for part in (e, e - maxima))
     return LogitStats(row_max, jnp.round(total - rest), rest)
 
 

@@ -87,8 +87,7 @@ def _log_softmax_backward(
 ) -> tuple[Array]:
     rows = Slices(x, axes, where)
     total = rows.sum(g)
-    g, x = rows.read(g, x)
-    dx = -stats.excess(_logits(x, where), g, total)
+    dx = -stats.excess(_logits(x, where), rows.mask(widen(g)), total)
     return (rows.mask(jnp.where(stats.empty, 0, dx)),)
 
 

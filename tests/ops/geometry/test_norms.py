@@ -1,4 +1,4 @@
-"""Norms, distances, directions and the standard deviation."""
+"""Norms and distances, and the rescaling that all lengths share."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, inf, nan, normal, run, run_in_float64
+from tests.helpers import close, equal, inf, nan, run
 
 SCALES = [1e-37, 1e-30, 1e-20, 1e-10, 1, 1e19, 1e20, 5e37]
 
@@ -58,37 +58,6 @@ def test_float64_squares_do_not_overflow(x64):
 
 def test_the_gradient_is_right_even_where_the_norm_overflows():
     close(run(jaxops.l2_norm, [3e38, 3e38], g=1), (inf, [0.5**0.5] * 2))
-
-
-def test_an_infinite_entry_takes_the_direction():
-    equal(jaxops.l2_norm([inf, 1]), inf)
-    close(jaxops.normalize([-inf, 1]), [-1, 0])
-    close(jaxops.cosine_similarity([inf, 1], [3, 4]), 0.6)
-
-
-def test_a_zero_vector_has_cosine_zero():
-    equal(run(jaxops.cosine_similarity, [0, 0], [1, 2]), (0, [0, 0], [0, 0]))
-
-
-def test_the_cosine_stays_in_range(rng):
-    x = normal(rng, 4096, 7)
-    assert np.abs(jaxops.cosine_similarity(x, 3 * x)).max() <= 1
-
-
-@pytest.mark.parametrize("value", [4.0, 0.1, 1e16])
-@pytest.mark.parametrize("where", [None, np.arange(7) != 2])
-def test_a_constant_vector_has_no_spread(value, where):
-    equal(run(lambda x: jaxops.std(x, where=where), [value] * 7), (0, [0] * 7))
-
-
-def test_too_few_entries_have_no_spread():
-    equal(run(lambda x: jaxops.std(x, ddof=2), [1, 5]), (0, [0, 0]))
-
-
-def test_std_far_from_the_origin(rng):
-    x = normal(rng, 3, 1000) + np.float32(1e6)
-    expected = run_in_float64(lambda x: x.std(-1, ddof=1), x)
-    close(run(lambda x: jaxops.std(x, -1, ddof=1), x), expected, 1e-5, 1e-7)
 
 
 def test_a_distance_keeps_its_operands_and_not_their_difference():

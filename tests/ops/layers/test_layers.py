@@ -163,3 +163,18 @@ def test_a_folded_convolution_equals_convolution_then_batch_norm(rng, has_bias):
 def test_update_running_stats_wants_the_statistics():
     with pytest.raises(TypeError, match="update_running_stats: `stats` must be"):
         jaxops.update_running_stats([0], [1], jaxops.batch_norm([[1.0]]))
+
+
+def test_a_constant_mean_does_not_swallow_the_bias():
+    x, layer = np.float32([[1e8]]), (None, 1.0, 1e8, 1.0)
+    equal(jax.jit(lambda x: jaxops.batch_norm_inference(x, *layer, epsilon=0))(x), [[1]])
+    equal(jax.jit(lambda b: jaxops.fold_batch_norm(x, b, *layer, epsilon=0)[1])(x[0]), [1])
+
+
+@pytest.mark.parametrize("layer", [*LAYERS.values(), jaxops.rms_norm])
+@pytest.mark.parametrize("where", [None, True])
+def test_a_variance_that_overflows_gives_nan_in_its_slice_only(layer, where):
+    x = np.float32([[1e25, -2e25, 4e25], [3e38, -3e38, 0], [1, -1, 0]])
+    for result in run(partial(layer, where=where), x):
+        assert np.isnan(result[:2]).all()
+        assert np.isfinite(result[2]).all()

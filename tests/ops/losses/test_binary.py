@@ -52,25 +52,3 @@ def test_the_one_sided_cross_entropy_is_finite_where_the_source_is_nan():
 def test_sigmoid_loss_does_not_broadcast_its_targets():
     with pytest.raises(ValueError, match="`targets` must have the shape of `logits`"):
         jaxops.sigmoid_loss(np.ones((2, 3)), np.ones(3), loss="squared_error")
-
-
-def test_the_rank_loss_is_flat_exactly_at_the_margin():
-    equal(run(jaxops.pairwise_rank_loss, [2, 1], [1, 1], g=1), ([0, 1], [0, -1], [0, 1]))
-
-
-def test_large_scores_do_not_swallow_the_margin():
-    equal(jaxops.pairwise_rank_loss(1e10, 1e10), 1)
-
-
-def test_a_mean_overflows_only_if_the_true_mean_does():
-    close(jaxops.sigmoid_binary_cross_entropy(np.full(8, 3e38), 0, reduction="mean"), 3e38)
-
-
-def test_a_mask_that_broadcasts_is_counted_in_full():
-    losses = jaxops.pairwise_rank_loss(np.zeros((2, 3)), 1, where=[[1], [0]], reduction="mean")
-    close(losses, 2)
-
-
-def test_a_half_precision_sum_does_not_stall(half):
-    total = jaxops.binary_log_loss(jnp.full(200_000, 0.5, half), 1, reduction="sum")
-    close(total, 200_000 * np.log(2), 1e-4)

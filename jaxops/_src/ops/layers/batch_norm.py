@@ -146,7 +146,8 @@ def _training_backward(
     channels = Slices(x, other_axes((axis,), x.ndim), where, axis_name=axis_name)
     z = Lazy(standardize, x, center, r)
 
-    dscale, dbias = channels.sum(g, z), channels.sum(g)
+    dbias = channels.sum(g)
+    dscale = channels.sum(g, z) - dbias * channels.mean(z)  # mean(z) is 0 but for rounding
     mean_g, mean_gz = channels.average(dbias), channels.average(dscale)
     dx = channels.map(lambda g, z: scale * r * (g - mean_g - z * mean_gz), g, z)
     per_channel = (dscale, dbias, -0.5 * dscale * scale * r * r)

@@ -58,7 +58,8 @@ def _layer_backward(
     dscale, dbias = (total.squeeze(columns.axes) for total in (columns.sum(g, z), columns.sum(g)))
     mean_h, mean_hz = rows.mean(h) if centered else 0, rows.mean(h, z)
     dx = rows.map(lambda h, z: r * (h - mean_h - z * mean_hz), h, z)
-    return dx, dscale, dbias, -0.5 * rows.count * mean_hz * r * r
+    covariance = mean_hz - mean_h * rows.mean(z)  # centered, mean(z) is 0 but for rounding
+    return dx, dscale, dbias, -0.5 * rows.count * covariance * r * r
 
 
 _layer = differentiable(_layer_value, _layer_backward)

@@ -11,12 +11,14 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import masked, with_rank
 from jaxops._src.core.dtypes import wide_type
 from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.numerics import cpu
 from jaxops._src.numerics.exponentials import (
     LogitStats,
     clamped_gap,
     example_logits,
     logit_stats,
     shifted,
+    shifted_exp,
 )
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.slices import Lazy, Slices
@@ -25,17 +27,13 @@ from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
 _RULED_OUT = 1000.0  # stands in for an infinite gap between logits: `exp(-1000)` is 0 too
 
 
-def _weighted_gap(x: Array, row_max: Array) -> Array:
-    gap = jnp.maximum(clamped_gap(x, row_max), -_RULED_OUT)
-    return jnp.exp(gap) * gap
-
-
 def _entropy_value(
     x: Array, *, where: Array | None, axis: int
 ) -> tuple[Array, tuple[LogitStats, Array]]:
     x = example_logits(x, where, axis)
     stats = logit_stats(x, (axis,))
-    mean = Slices(x, (axis,)).sum(Lazy(_weighted_gap, x, stats.row_max)) * stats.inverse
+    gap = jnp.maximum(clamped_gap(x, stats.row_max), -_RULED_OUT)
+    mean = (shifted_exp(x, stats.row_max) * gap).sum(axis, keepdims=True) * stats.inverse
     return masked((stats.log_total - mean).squeeze(axis), where), (stats, mean)
 
 
@@ -101,6 +99,18 @@ def _both(a: Array, b: Array, where: Array | None, axis: int) -> tuple[Array, Ar
     return example_logits(a, where, axis), example_logits(b, where, axis)
 
 
+def _stats(rows: Slices) -> LogitStats:
+    """Without a leader: where the small terms matter, the second form does not use their sum."""
+    row_max = rows.max()
+    return LogitStats(
+        row_max, jnp.zeros_like(row_max), rows.sum(Lazy(shifted_exp, rows.x, row_max))
+    )
+
+
+def _exp(x: Array, stats: LogitStats) -> Array:
+    return cpu.exp_nonpositive(clamped_gap(x, stats.row_max))
+
+
 def _difference(a: Array, b: Array, p: LogitStats, q: LogitStats) -> Array:
     """`d`. Logits that lie close together are subtracted first, which is exact."""
     a, b, lift = a.astype(p.rest.dtype), b.astype(p.rest.dtype), q.row_max - p.row_max
@@ -121,12 +131,12 @@ def _exp_remainder(u: Array) -> Array:
 def _weighted_difference(a: Array, b: Array, p: LogitStats, q: LogitStats) -> Array:
     # Where q rules out a class the divergence is inf, even if p has underflowed there.
     d = _difference(a, b, p, q)
-    return jnp.where(d == -jnp.inf, d, p.probs(a) * d)
+    return jnp.where(d == -jnp.inf, d, _exp(a, p) * p.inverse * d)
 
 
 def _weighted_remainder(a: Array, b: Array, p: LogitStats, q: LogitStats, mean: Array) -> Array:
-    u, weight = _difference(a, b, p, q) - mean, p.probs(a)
-    weighted_exp = q.exp(b) * (jnp.exp(-mean) * p.inverse)
+    u, weight = _difference(a, b, p, q) - mean, _exp(a, p) * p.inverse
+    weighted_exp = _exp(b, q) * (jnp.exp(-mean) * p.inverse)
     return jnp.where(
         jnp.abs(u) < _CLOSE, weight * _exp_remainder(u), weighted_exp - weight * (1 + u)
     )
@@ -135,7 +145,7 @@ def _weighted_remainder(a: Array, b: Array, p: LogitStats, q: LogitStats, mean: 
 def _kl_value(a: Array, b: Array, *, where: Array | None, axis: int) -> tuple[Array, _Comparison]:
     dtype, (a, b) = wide_type(a, b), _both(a, b, where, axis)
     rows = Slices(a, (axis,), dtype=dtype)
-    p, q = logit_stats(a, rows.axes, dtype), logit_stats(b, rows.axes, dtype)
+    p, q = _stats(rows), _stats(Slices(b, (axis,), dtype=dtype))
     mean, offset = rows.sum(Lazy(_weighted_difference, a, b, p, q)), q.log_total - p.log_total
     close = offset - mean < _CLOSE
     small = jnp.log1p(rows.sum(Lazy(_weighted_remainder, a, b, p, q, jnp.where(close, mean, 0))))
@@ -151,11 +161,11 @@ def _kl_backward(
     (p, q, mean, offset), (a, b) = saved, _both(a, b, where, axis)
     g = lax.expand_dims(masked(g, where), [axis])
     g = jnp.where((p.empty | q.empty) & ~jnp.isnan(offset), 0, g)
-    d, weight = _difference(a, b, p, q), p.probs(a)
+    d, weight = _difference(a, b, p, q), _exp(a, p) * p.inverse
     da = safe_mul(weight, jnp.where(d == -jnp.inf, jnp.inf, mean - d))
     log_ratio = d - offset
     near = weight * (jnp.clip(log_ratio, -1, 1) + _exp_remainder(log_ratio))
-    db = jnp.where(jnp.abs(log_ratio) < _CLOSE, near, q.probs(b) - weight)
+    db = jnp.where(jnp.abs(log_ratio) < _CLOSE, near, _exp(b, q) * q.inverse - weight)
     return chain(g, jnp.where(jnp.isnan(offset), offset, da)), chain(g, db)
 
 

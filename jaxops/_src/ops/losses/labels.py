@@ -17,21 +17,28 @@ _INT32 = np.iinfo(np.int32)
 
 
 def _held(indices: Any) -> Any:
-    """Integers in a dtype that JAX can hold. Those beyond every such dtype saturate."""
+    """Integers in a dtype that JAX can hold, or `None` if there is no such dtype."""
     if isinstance(indices, Array):
         return indices.astype(jnp.int32) if indices.dtype == bool else indices
-    for dtype in map(jax.dtypes.canonicalize_dtype, (np.int32, np.uint32, np.int64, np.uint64)):
-        if check.fits(indices, dtype):
-            return indices.astype(dtype)
-    return _signed(indices)
+    dtypes = map(jax.dtypes.canonicalize_dtype, (np.int32, np.uint32, np.int64, np.uint64))
+    return next((indices.astype(dtype) for dtype in dtypes if check.fits(indices, dtype)), None)
 
 
 @compiled
-def _select(labels: Array, ignore_index: Array, *, where: Array | None) -> Array:
+def _differ(a: Array, b: Array) -> Array:
     # Neither dtype need hold the other's numbers, so they must agree in both, and in sign.
-    kept = labels != ignore_index.astype(labels.dtype)
-    kept |= labels.astype(ignore_index.dtype) != ignore_index
-    kept |= (labels < 0) != (ignore_index < 0)
+    return (a != b.astype(a.dtype)) | (a.astype(b.dtype) != b) | ((a < 0) != (b < 0))
+
+
+def _not_ignored(labels: Any, ignore_index: Any) -> Any:
+    if not isinstance(labels, Array) and not isinstance(ignore_index, Array):
+        return labels != ignore_index
+    a, b = _held(labels), _held(ignore_index)
+    return np.True_ if b is None else _differ(_signed(labels) if a is None else a, b)
+
+
+@compiled
+def _both(kept: Array, where: Array | None) -> Array:
     return kept if where is None else with_rank(kept, where.ndim) & with_rank(where, kept.ndim)
 
 
@@ -54,7 +61,7 @@ def index_labels(
 
     _check_range(op, labels, classes, True if mask is None else mask, ignore_index)
     if ignore_index is not None:
-        mask = _select(_held(labels), _held(ignore_index), where=mask)
+        mask = _both(_not_ignored(labels, ignore_index), mask)
     return _signed(labels), mask
 
 

@@ -1,0 +1,49 @@
+"""Sums over millions of entries keep their digits, under a cotangent that is nearly constant."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import close, f64
+from tests.table import OPS, shape
+
+SHORT = {"b": 2, "f": 3, "m": 2, "v": 4}
+
+
+def _long_axes():
+    for op in OPS:
+        for axis in sorted({*"".join(map(op.axes, op.args))}):
+            # Only an axis that the result or a gradient sums over.
+            if any(axis not in axes for axes in (op.out, *map(op.axes, op.args))) or op.mask:
+                yield pytest.param(op, axis, id=f"{op.id}-{axis}")
+
+
+def _check(op, axis, length):
+    sizes, rng = {**SHORT, axis: length}, np.random.default_rng(0)
+    args = op.inputs(**sizes)
+    args[op.data] += np.float32(rng.uniform(0, 1 / 128, args[op.data].shape))  # off the grid
+    if "kernel" in args and "hidden" in args:
+        args["kernel"] /= sizes["f"] ** 0.5
+    g = np.float32(rng.normal(0.3, 0.001, shape(op.out, **sizes)))
+    options = {"chunk_size": None} if "chunk_size" in op.options else {}
+
+    def both(fun, args, g):
+        y, vjp = jax.vjp(fun, args)
+        return {"value": y, **vjp(g)[0]}
+
+    found = jax.jit(lambda *args: both(lambda args: op(args, **options), *args))(args, g)
+    with jax.enable_x64(True):
+        exact = jax.jit(lambda *args: both(op.stock, *args))(*jax.tree.map(f64, (args, g)))
+        exact = jax.tree.map(np.asarray, exact)
+    for name, right in exact.items():
+        close({name: found[name]}, {name: right}, 0, 1e-3 * np.abs(right).max())
+
+
+@pytest.mark.parametrize(("op", "axis"), list(_long_axes()))
+def test_each_long_axis(op, axis):
+    # Axes that only a matrix product or a loop sums over are as long as they come in practice.
+    _check(op, axis, 200_000 if op.name in ("cdist", "linear_cross_entropy") else 2_000_000)
+
+
+def test_layer_norm_of_two_rows_of_four_million():
+    _check(next(op for op in OPS if op.name == "layer_norm"), "f", 4_000_000)

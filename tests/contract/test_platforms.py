@@ -1,0 +1,69 @@
+"""What is tuned for the CPU stays there, and the forms that accelerators get are right too."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from tests.helpers import close, pull, run
+from tests.table import for_each
+
+CPU_TUNING = ("optimization_barrier", "reduce_precision", "0.0013926")  # the last is in the exp
+
+
+def _lowered(fun, args, platform):
+    return jax.jit(partial(pull, fun)).trace(args).lower(lowering_platforms=(platform,))
+
+
+def _branches(module):
+    """How many choices a program makes at run time. JAX 0.10 also leaves some among constants."""
+    found = []
+
+    def visit(operation):
+        if operation.name == "stablehlo.case" and len(operation.regions) > 1:
+            found.append(operation.operands[0].owner.name != "stablehlo.constant")
+        for region in operation.regions:
+            for block in region:
+                for inner in block:
+                    visit(inner.operation)
+
+    visit(module.operation)
+    return sum(found)
+
+
+@for_each()
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accelerators_get_no_cpu_tuning(op, platform):
+    lowered = _lowered(op, op.inputs(jnp.bfloat16), platform)
+    assert [name for name in CPU_TUNING if name in lowered.as_text()] == []
+    assert _branches(lowered.compiler_ir()) == (op.name == "cdist" and "city" not in op.id)
+
+
+def test_the_cpu_does_get_it():
+    lowered = _lowered(lambda x: jaxops.l2_norm(jaxops.sigmoid(x)), np.ones(3, np.float32), "cpu")
+    assert all(name in lowered.as_text() for name in CPU_TUNING)
+    assert _branches(lowered.compiler_ir()) == 1
+
+
+@for_each()
+def test_profiles_name_the_op_in_both_passes(op):
+    text = _lowered(op, op.inputs(), "cpu").as_text(debug_info=True)
+    assert f"jvp(jaxops.{op.name})" in text
+    assert re.search(rf"transpose\(jvp\(jaxops.{op.name}\)\)", text)
+
+
+@pytest.mark.usefixtures("plain_forms", "quick_compile")
+class TestPlainForms:
+    @for_each()
+    def test_values_and_gradients(self, op):
+        close(run(op, op.inputs()), op.expected, 1e-4, 2e-5)
+
+    def test_lengths_are_rescaled(self):
+        x = np.float32([[3e-30, 0, 4e-30], [3, 0, 4], [3e30, 0, 4e30]])
+        assert "optimization_barrier" not in jax.jit(jaxops.normalize).lower(x).as_text()
+        close(jaxops.normalize(x), np.tile([0.6, 0, 0.8], (3, 1)))
+        close(jax.jit(lambda: jaxops.l2_norm(jnp.zeros(3)))(), 0)

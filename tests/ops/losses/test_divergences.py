@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import pytest
+from scipy import special
+
+import jaxops
+from tests.helpers import (
+    close,
+    equal,
+    exactly,
+    inf,
+    log_softmax,
+    normal,
+    run,
+)
+
+
+def test_a_class_that_only_q_masks_makes_the_divergence_infinite():
+    equal(jaxops.softmax_kl_divergence([[0, 0], [0, -200]], [0, -inf]), [inf, inf])
+
+
+def _kl(a, b):
+    return sum(mp.exp(p) * (p - q) for p, q in zip(log_softmax(a), log_softmax(b), strict=True))
+
+
+def test_the_divergence_of_close_distributions():
+    close(jaxops.softmax_kl_divergence([1, 2, 3, 4], [1, 2 + 2**-12, 3, 4]), 2.37094e-9, 3e-6, 0)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        *(([1, 2, 3, 4], [1, 2 + 2.0**n, 3, 4]) for n in (-22, -12, -2, 0, 1, 3, 10)),
+        ([1, 2, 3, 4], [1, 2, 3, 4 + 2**-20]),
+        ([0.1, 0.2, 0.3], [1e6, 1e6 + 0.125, 1e6 + 0.25]),
+        ([21, 0, -2], [20.5, 0, -2]),
+        ([40, 0, -2], [30, 1, -2]),
+        ([0, -200, -1], [0, -3, -1.25]),
+        ([0, -1, -2], [0, -1, -3e38]),
+    ],
+)
+def test_value_and_slopes_keep_their_digits_at_any_distance(a, b):
+    y, *grads = run(jaxops.softmax_kl_divergence, a, b, g=1)
+    exact, *slopes = exactly(_kl, a, b)
+    close(y, exact, 1e-5, 0)
+    for found, right in zip(grads, slopes, strict=True):
+        close(found, right, 0, 1e-5 * np.abs(right).max())
+
+
+def test_a_class_that_only_p_masks_costs_what_q_gives_it():
+    found = run(jaxops.softmax_kl_divergence, [0, -inf], [0, -20], g=1)
+    tiny = np.exp(-20.0)
+    close(found, (tiny, [0, 0], [-tiny, tiny]), atol=0)
+
+
+def test_the_divergence_is_never_negative(rng):
+    a = normal(rng, 4096, 33) * 5
+    b = a + normal(rng, 4096, 33) * np.float32(np.logspace(-9, 1, 4096))[:, None]
+    assert jaxops.softmax_kl_divergence(a, b).min() >= 0
+
+
+def test_the_hessian_at_equal_distributions_is_the_fisher_information():
+    x = jnp.array([1.0, 2.0, 2.0, -inf])
+    p = special.softmax(x)
+    for hessian in (jax.hessian(jaxops.softmax_kl_divergence, i) for i in (0, 1)):
+        close(jax.jit(hessian)(x, x), np.diag(p) - np.outer(p, p))
