@@ -78,6 +78,12 @@ def test_third_derivatives(op, stock):
     close(third(op), third(stock), 1e-4, 1e-5)
 
 
+@pytest.mark.parametrize("disable_jit", [False, True])
+def test_debug_nans_still_reports_a_nan_that_a_backward_rule_returns(disable_jit):
+    with jax.debug_nans(True), jax.disable_jit(disable_jit), pytest.raises(FloatingPointError):
+        jax.grad(jaxops.l2_norm)(jnp.zeros(2), rule="source")
+
+
 def test_a_shared_argument_under_grad_of_vmap():
     def total(x):
         loss = partial(jaxops.softmax_cross_entropy, x, label_smoothing=0.1)

@@ -122,7 +122,10 @@ def differentiable(
             return _mapped_with(inputs, y), saved
 
         def cotangents(g: Any, saved: Any, inputs: Sequence[Any]) -> tuple[Array | None, ...]:
-            raw = call(backward, inputs, g[0] if has_aux else g, saved)
+            # Under `disable_jit`, JAX 0.10 runs this step by step. Only its results are checked.
+            with jax.debug_nans(False):
+                raw = call(backward, inputs, g[0] if has_aux else g, saved)
+            raw = jax.tree.map(jnp.copy, raw)
             raw = structure.flatten_up_to((tuple(raw), dict.fromkeys(selectors)))
             return tuple(map(_fit, raw, _arrays(inputs)))
 

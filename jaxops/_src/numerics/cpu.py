@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._src.core.sharding import vary_together
+
 T = TypeVar("T")
 _Unary = Callable[[Array], Array]
 
@@ -34,7 +36,11 @@ def reread(operands: T, after: Array | None = None) -> T:
     doing them twice. A barrier keeps the passes apart. Barriers on the same arrays merge too;
     `after`, a result of the pass before, tells them apart.
     """
-    return _choose((operands, after), cpu=lax.optimization_barrier, plain=_same)[0]
+    structure: Any  # jaxlib's PyTreeDef has no annotations
+    arrays, structure = jax.tree.flatten((operands, after))
+    # A barrier makes its arrays vary together under `shard_map`, so the plain form must too.
+    arrays = _choose(vary_together(arrays), cpu=lax.optimization_barrier, plain=_same)
+    return structure.unflatten(arrays)[0]
 
 
 @partial(jax.jit, inline=True)

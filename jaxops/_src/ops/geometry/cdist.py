@@ -42,7 +42,7 @@ def _sum_over_features(term: Callable[[Array], Array], a: Array, b: Array) -> Ar
         x = jnp.pad(_columns(x), [(0, -x.shape[-1] % size)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(len(x) // size, size, *x.shape[1:])
 
-    @jax.checkpoint  # or second derivatives would keep every difference
+    @partial(jax.checkpoint, prevent_cse=False)  # or second derivatives would keep every difference
     def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
         return total + sum(term(_gaps(block[0][k], block[1][k])) for k in range(size)), None
 
@@ -68,7 +68,7 @@ def _distances(a: Array, b: Array, metric: str) -> Array:
 def _exact_backward(pull: Callable[[Array], Array], a: Array, b: Array) -> tuple[Array, Array]:
     """Sums `pull(a - b)` over the pairs, one feature at a time."""
 
-    @jax.checkpoint
+    @partial(jax.checkpoint, prevent_cse=False)
     def feature(columns: tuple[Array, Array]) -> tuple[Array, Array]:
         forces = pull(_gaps(*columns))
         return forces.sum(-1), -forces.sum(-2)
