@@ -67,6 +67,13 @@ def _arrays(tree: Any) -> Any:
     return jax.tree.map(jnp.asarray, tree)
 
 
+def _as_one_step(fun: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Under `disable_jit`, lets `jax_debug_nans` see the results, and no discarded branch."""
+    with jax.debug_nans(False):
+        results = fun(*args, **options)
+    return jax.tree.map(jnp.copy, results)
+
+
 def _take_selectors(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in _SELECTORS if name in options}
 
@@ -74,25 +81,23 @@ def _take_selectors(options: dict[str, Any]) -> dict[str, Any]:
 def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
     """Jits `fun`. Positional arguments, `where=` and `labels=` are traced; the rest are static.
 
-    An eager call becomes one dispatch, and under an outer `jit` the wrapper disappears. It holds
-    under `disable_jit` too, or `jax_debug_nans` would stop at a branch that a `where` discards.
+    An eager call becomes one dispatch, and under an outer `jit` the wrapper disappears.
     """
 
     def op(options: tuple[tuple[str, Any], ...], *args: Any, **selectors: Any) -> Any:
-        return fun(*_arrays(args), **_arrays(selectors), **dict(options))
+        return _as_one_step(fun, *_arrays(args), **_arrays(selectors), **dict(options))
 
     jitted = jax.jit(op, static_argnums=0, inline=True)
 
     def call(*args: Any, **options: Any) -> Any:
         selectors = _take_selectors(options)
-        with jax.disable_jit(False):
-            return jitted(tuple(options.items()), *args, **selectors)
+        return jitted(tuple(options.items()), *args, **selectors)
 
     return call
 
 
 def differentiable(
-    forward: Forward, backward: Backward, *, has_aux: bool = False
+    forward: Forward, backward: Backward, *, has_aux: bool = False, reads_all: bool = False
 ) -> Callable[..., Any]:
     """Builds an op from its rule. Keywords go to both functions, as in `compiled`.
 
@@ -104,6 +109,7 @@ def differentiable(
         backward: `(g, saved, *args, **options) -> cotangents`, laid out like `args`. A cotangent
             may be of a wider dtype and a broadcast shape; it is summed, then rounded once.
         has_aux: `y` is a pair, whose second part carries no gradient and has none in `g`.
+        reads_all: Every part of `y` is computed from all inputs, which saves tying it to them.
     """
 
     def op(*args: Any, **options: Any) -> Any:
@@ -117,15 +123,14 @@ def differentiable(
 
         def value(*inputs: Any) -> tuple[Any, Any]:
             y, saved = call(forward, inputs)
+            if reads_all:
+                return y, saved
             if has_aux:
                 return (_mapped_with(inputs, y[0]), y[1]), saved
             return _mapped_with(inputs, y), saved
 
         def cotangents(g: Any, saved: Any, inputs: Sequence[Any]) -> tuple[Array | None, ...]:
-            # Under `disable_jit`, JAX 0.10 runs this step by step. Only its results are checked.
-            with jax.debug_nans(False):
-                raw = call(backward, inputs, g[0] if has_aux else g, saved)
-            raw = jax.tree.map(jnp.copy, raw)
+            raw = _as_one_step(call, backward, inputs, g[0] if has_aux else g, saved)
             raw = structure.flatten_up_to((tuple(raw), dict.fromkeys(selectors)))
             return tuple(map(_fit, raw, _arrays(inputs)))
 
@@ -184,7 +189,11 @@ def _fit(cotangent: Array | None, arg: Array | None) -> Array | None:
     """Gives a cotangent the shape, dtype and sharding of its argument."""
     if cotangent is None or arg is None or not is_float(arg):
         return None
-    return shard_like(sum_to_shape(cotangent, arg.shape).astype(arg.dtype), arg)
+    cotangent = sum_to_shape(cotangent, arg.shape)
+    if arg.dtype == jnp.bfloat16 and arg.ndim == 1:
+        # This rounds as the cast does. XLA:TPU gives a sum between two casts a pass of its own.
+        cotangent = lax.reduce_precision(cotangent, 8, 7)
+    return shard_like(cotangent.astype(arg.dtype), arg)
 
 
 @jax.custom_jvp

@@ -56,9 +56,18 @@ def seal(x: Array) -> Array:
     return _choose(x, cpu=rounded, plain=_same)
 
 
-def shortcut(applies: Array, known: T, compute: Callable[[], T]) -> T:
-    """`compute()`, which equals `known` if `applies`. On a GPU a branch would wait for the host."""
-    return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=compute)
+def shortcut(applies: Array, known: T, compute: Callable[[], T], plain: Callable[[], T]) -> T:
+    """`plain()`. The CPU branches to `known` or `compute()`; a GPU would wait for the host."""
+    return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=plain)
+
+
+def sum_by_sum(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
+    """One of two forms of a result: with the fewest sums, or with the fewest rounds of them.
+
+    On XLA:CPU each sum is a pass over memory. Accelerators take sums that do not depend on each
+    other in one pass.
+    """
+    return _choose(cpu=cpu, plain=plain)
 
 
 # The functions below are spelled out in arithmetic, for float32. On their narrow domains that is

@@ -33,17 +33,21 @@ class Length(NamedTuple):
         """The same, where a zero in `g` stays zero even if the length is NaN."""
         return chain(g * self.factor, safe_div(1.0, self.scaled))
 
+    def scale(self, x: Array) -> Array:
+        """The vector whose length is `scaled`, if that was measured with `saturate`."""
+        return finite(x) * self.factor
+
     def direction(self, x: Array) -> Array:
-        """The unit vector along `x`, for a length that was measured with `saturate`."""
+        """The unit vector along it."""
         return self.divide(finite(x))
 
 
 def measure(
     total: Callable[[Callable[[Operand], Lazy]], Array], *, saturate: bool = False
 ) -> Length:
-    """Measures vectors, and measures them again at another scale if the squares are out of range.
+    """Measures vectors, at another scale if their squares are out of range.
 
-    The CPU skips the second pass when no vector needs it. Other platforms always take it.
+    Accelerators sum at all three scales in one pass. The CPU takes a second pass if it must.
 
     Args:
         total: Applies the function that it is given to the vectors, and sums each result.
@@ -59,7 +63,15 @@ def measure(
         # Without the outer clamp, XLA would square a constant factor by itself, to inf.
         return jnp.square(finite((finite(x) if saturate else x) * factor))
 
-    def rescaled() -> Array:
-        return jnp.where(factor == 1, plain, total(lambda x: Lazy(scaled_square, x, factor)))
+    def at(factor: Array) -> Array:
+        return total(lambda x: Lazy(scaled_square, x, factor))
 
-    return Length(factor, safe_sqrt(cpu.shortcut((factor == 1).all(), plain, rescaled)))
+    def second_pass() -> Array:
+        return jnp.where(factor == 1, plain, at(factor))
+
+    def one_pass() -> Array:
+        up, down = (at(jnp.array(scale, plain.dtype)) for scale in (step, 1 / step))
+        return jnp.where(factor == 1, plain, jnp.where(factor > 1, up, down))
+
+    squares = cpu.shortcut((factor == 1).all(), plain, second_pass, one_pass)
+    return Length(factor, safe_sqrt(squares))

@@ -80,9 +80,11 @@ class Slices:
     def max(self) -> Array:
         """The largest entry of the data, as a constant; -inf for an empty slice."""
         x = masked(cpu.reread(lax.stop_gradient(self.x)).astype(self.dtype), self.where, -jnp.inf)
-        return max_across(x.max(self.axes, keepdims=True, initial=-jnp.inf), self.axis_name)
+        # Halved, or XLA:TPU takes the maximum before the cast, which is slower.
+        half = (0.5 * x).max(self.axes, keepdims=True, initial=-jnp.inf)
+        return max_across(2 * half, self.axis_name)
 
-    @functools.cached_property
+    @property
     def count(self) -> Array:
         """The number of entries that count, as a float."""
         if self.where is None:

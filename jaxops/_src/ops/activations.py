@@ -20,10 +20,15 @@ from jaxops._src.ops.elementwise import elementwise
 
 
 def _with_constants(
-    value: Callable[..., Array], backward: Callable[..., Sequence[Array]], *constants: float
+    value: Callable[..., Array],
+    backward: Callable[..., Sequence[Array]],
+    *constants: float | None,
+    data: int = 1,
 ) -> Callable[..., Array]:
     """A rule with its parameters built in. Each operand costs an eager call some microseconds."""
-    return elementwise(lambda x: value(x, *constants), lambda g, x: backward(g, x, *constants)[:1])
+    return elementwise(
+        lambda *x: value(*x, *constants), lambda *x: backward(*x, *constants)[:data], data=data
+    )
 
 
 def _sigmoid_value(x: Array) -> Array:
@@ -157,26 +162,26 @@ def selu(x: ArrayLike) -> Array:
     return _selu(check.real("selu", "x", x))
 
 
-def _silu_value(x: Array, beta: Array, *, source: bool = False) -> Array:
-    z = safe_mul(beta, x)
+def _silu_value(x: Array, beta: Array | None, *, source: bool = False) -> Array:
+    z = x if beta is None else safe_mul(beta, x)
     e, ex = exp_neg_abs_times(z, x)
     return jnp.where(z >= 0, x, ex) / (1 + e)
 
 
-def _silu_slopes(x: Array, beta: Array, source: bool = False) -> tuple[Array, Array]:
-    z = safe_mul(beta, x)
+def _silu_slopes(x: Array, beta: Array | None, source: bool = False) -> tuple[Array, Array]:
+    z = x if beta is None else safe_mul(beta, x)
     e, ez = exp_neg_abs_times(z, x if source else z)
     square = 1 + e * (2 + e)
     slope = (jnp.where(z >= 0, 1, e) * (1 + e) + ez) / square
     return slope, safe_mul(safe_mul(e / square, x), x)
 
 
-def _silu_backward(g: Array, x: Array, beta: Array, *, source: bool = False) -> list[Array]:
+def _silu_backward(g: Array, x: Array, beta: Array | None, *, source: bool = False) -> list[Array]:
     return [chain(g, slope) for slope in _silu_slopes(x, beta, source)]
 
 
 _silu = elementwise(_silu_value, _silu_backward)
-_default_silu = _with_constants(_silu_value, _silu_backward, 1.0)
+_default_silu = _with_constants(_silu_value, _silu_backward, None)
 
 
 @public
@@ -202,16 +207,19 @@ def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Ar
     return _silu(x, check.fitting("silu", "beta", beta, check.shape_of(x)), source=source)
 
 
-def _swiglu_value(gate: Array, up: Array, beta: Array) -> Array:
+def _swiglu_value(gate: Array, up: Array, beta: Array | None) -> Array:
     return _silu_value(gate, beta) * up
 
 
-def _swiglu_backward(g: Array, gate: Array, up: Array, beta: Array) -> tuple[Array, Array, Array]:
+def _swiglu_backward(
+    g: Array, gate: Array, up: Array, beta: Array | None
+) -> tuple[Array, Array, Array]:
     gate_slope, beta_slope = _silu_slopes(gate, beta)
     return chain(g, gate_slope * up), chain(g, _silu_value(gate, beta)), chain(g, beta_slope * up)
 
 
 _swiglu = elementwise(_swiglu_value, _swiglu_backward, data=2)
+_default_swiglu = _with_constants(_swiglu_value, _swiglu_backward, None, data=2)
 
 
 @public
@@ -228,4 +236,6 @@ def swiglu(gate: ArrayLike, up: ArrayLike, beta: ArrayLike = 1.0) -> Array:
         [  0.   0. 100.]
     """
     gate, up, shape = check.pair("swiglu", gate, up, ("gate", "up"))
+    if check.is_plain(beta, 1):
+        return _default_swiglu(gate, up)
     return _swiglu(gate, up, check.fitting("swiglu", "beta", beta, shape))

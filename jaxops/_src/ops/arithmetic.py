@@ -7,7 +7,7 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import guarded
-from jaxops._src.ops.elementwise import elementwise, gate
+from jaxops._src.ops.elementwise import elementwise, spoil
 
 
 def _sqrt_backward(g: Array, x: Array) -> tuple[Array]:
@@ -51,7 +51,8 @@ def safe_sqrt(x: ArrayLike) -> Array:
 
 
 def _maximum_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    return gate(g, a > b, a <= b), gate(g, a <= b, a > b)
+    g = spoil(g, jnp.maximum(a, b))
+    return jnp.where(a <= b, 0, g), jnp.where(a > b, 0, g)
 
 
 _maximum = elementwise(jnp.maximum, _maximum_backward, data=2)
@@ -72,7 +73,8 @@ def maximum(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def _minimum_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    return gate(g, a < b, a >= b), gate(g, a >= b, a < b)
+    g = spoil(g, jnp.minimum(a, b))
+    return jnp.where(a >= b, 0, g), jnp.where(a < b, 0, g)
 
 
 _minimum = elementwise(jnp.minimum, _minimum_backward, data=2)

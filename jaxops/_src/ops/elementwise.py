@@ -51,12 +51,9 @@ def elementwise(
         )
         return backward(masked(widen(g), where), *prepare(operands, where), **options)
 
-    return differentiable(forward, pull_back)
+    return differentiable(forward, pull_back, reads_all=True)
 
 
-def gate(g: Array, on: Array, off: Array) -> Array:
-    """`g` where `on`, 0 where `off`, and NaN where neither holds: a comparison met a NaN.
-
-    This selects, so an infinite cotangent does not turn the closed side into NaN.
-    """
-    return jnp.where(off, 0, chain(g, jnp.where(on | off, jnp.ones_like(g), jnp.nan)))
+def spoil(g: Array, y: Array) -> Array:
+    """`g`, with NaN where the result is NaN. A rule that only selects would hide it."""
+    return chain(g, jnp.where(jnp.isnan(y), y, 1))

@@ -1,5 +1,7 @@
 """Unit vectors and the angles between them."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -9,6 +11,8 @@ from jaxops._src.core.arrays import Axes, drop_axes, other_axes, restore_axes, w
 from jaxops._src.core.dtypes import float_type, wide_type
 from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
+from jaxops._src.numerics import cpu
+from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.numerics.lengths import Length, measure
 from jaxops._src.numerics.slices import Lazy, Slices
 
@@ -99,11 +103,16 @@ def _cosine_value(
 ) -> tuple[Array, _Saved]:
     left, right = _operands(a, b, where, axes)
     length_a, length_b = _length(left), _length(right)
-    u, v = _unit(left.x, length_a), _unit(right.x, length_b)
     if _are_all_pairs(left.x, right.x):
-        cosine = _contract(*left.read(u, v), axes=axes)
+        u, v = left.read(_unit(left.x, length_a), _unit(right.x, length_b))
+        cosine = _contract(u, v, axes=axes)
     else:
-        cosine = left.sum(u, v)
+        unscaled = ((length_a.factor == 1) & (length_b.factor == 1)).all()
+        scaled = partial(
+            left.sum, Lazy(Length.scale, length_a, left.x), Lazy(Length.scale, length_b, right.x)
+        )
+        dot = cpu.shortcut(unscaled, left.sum(left.x, right.x), scaled, scaled)
+        cosine = dot * safe_div(1.0, length_a.scaled) * safe_div(1.0, length_b.scaled)
     y = jnp.where(jnp.abs(cosine) > 1, jnp.sign(cosine), cosine)
     return drop_axes(y, axes, keepdims).astype(float_type(a, b)), (length_a, length_b, cosine)
 

@@ -53,7 +53,7 @@ def _norm_rule(
         da = vectors.map(partial(backward, restore_axes(g, axes, keepdims), saved), d)
         return da, -da
 
-    return differentiable(forward, pull_back)
+    return differentiable(forward, pull_back, reads_all=True)
 
 
 def reduce_with(

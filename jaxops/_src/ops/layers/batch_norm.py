@@ -15,7 +15,9 @@ from jaxops._src.core.sharding import AxisName
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.numerics.moments import (
     Center,
+    centered_sum,
     find_center,
+    from_pivot,
     inverse_spread,
     mean_square,
     standardize,
@@ -144,10 +146,10 @@ def _training_backward(
 ) -> list[Array]:
     (center, r), scale = saved, _spread(x, axis, *vectors)[0]
     channels = Slices(x, other_axes((axis,), x.ndim), where, axis_name=axis_name)
-    z = Lazy(standardize, x, center, r)
+    z, d = Lazy(standardize, x, center, r), from_pivot(x, center)
 
     dbias = channels.sum(g)
-    dscale = channels.sum(g, z) - dbias * channels.mean(z)  # mean(z) is 0 but for rounding
+    dscale = r * centered_sum(channels, g, dbias, d)
     mean_g, mean_gz = channels.average(dbias), channels.average(dscale)
     dx = channels.map(lambda g, z: scale * r * (g - mean_g - z * mean_gz), g, z)
     per_channel = (dscale, dbias, -0.5 * dscale * scale * r * r)

@@ -13,6 +13,7 @@ from jaxops._src.core.rule import differentiable, public
 from jaxops._src.numerics.moments import (
     Center,
     find_center,
+    from_pivot,
     inverse_spread,
     mean_square,
     standardize,
@@ -53,13 +54,15 @@ def _layer_backward(
 ) -> tuple[Array, Array, Array, Array]:
     center, r = saved
     rows, columns = Slices(x, axes, where), Slices(x, other_axes(axes, x.ndim), where)
-    z, h = Lazy(standardize, x, center, r), Lazy(jnp.multiply, g, along(scale, axes, x.ndim))
+    z, d = Lazy(standardize, x, center, r), from_pivot(x, center)
+    h = Lazy(jnp.multiply, g, along(scale, axes, x.ndim))
 
     dscale, dbias = (total.squeeze(columns.axes) for total in (columns.sum(g, z), columns.sum(g)))
-    mean_h, mean_hz = rows.mean(h) if centered else 0, rows.mean(h, z)
+    mean_h, mean_hd = rows.mean(h) if centered else 0, rows.mean(h, d)
+    mean_hz = r * (mean_hd if center is None else mean_hd - mean_h * center.offset)
     dx = rows.map(lambda h, z: r * (h - mean_h - z * mean_hz), h, z)
-    covariance = mean_hz - mean_h * rows.mean(z)  # centered, mean(z) is 0 but for rounding
-    return dx, dscale, dbias, -0.5 * rows.count * covariance * r * r
+    covariance = mean_hd - mean_h * rows.mean(d)  # the same, without the rounding of `d`
+    return dx, dscale, dbias, -0.5 * rows.count * (covariance * r) * r * r
 
 
 _layer = differentiable(_layer_value, _layer_backward)

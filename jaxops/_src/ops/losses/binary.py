@@ -26,11 +26,12 @@ _loss = partial(elementwise, data=2, loss=True)
 
 
 def _log_loss_value(p: Array, t: Array, *, dtype: DType, source: bool) -> Array:
-    pole = (p == 0) | (p == 1)
+    # These tests differ from the backward's, or XLA:TPU would write them out to share them.
+    pole = p * (1 - p) == 0
     inside = jnp.where(pole, 0.5, p)
     loss = chain(-t, jnp.log(inside)) + chain(t - 1, cpu.log1m(inside))
     cap = -jnp.log(jnp.finfo(p.dtype).tiny)
-    return jnp.where(pole & ~jnp.isnan(t), jnp.where(p == t, 0, cap), loss)
+    return jnp.where(pole & ~jnp.isnan(t), jnp.where(p - t == 0, 0, cap), loss)
 
 
 def _off_the_poles(p: Array, dtype: DType) -> Array:
@@ -41,7 +42,7 @@ def _off_the_poles(p: Array, dtype: DType) -> Array:
 def _log_loss_slope(p: Array, t: Array, dtype: DType) -> Array:
     q, steepest = _off_the_poles(p, dtype), 1 / float(jnp.finfo(dtype).tiny)
     slope = jnp.clip((q - t) / (q * (1 - q)), -steepest, steepest)
-    return jnp.where((p == t) & ((p == 0) | (p == 1)), 0, slope)
+    return jnp.where((p == t) & (p != q), 0, slope)
 
 
 def _log_loss_backward(

@@ -84,11 +84,16 @@ def _live_weights(x: Array, weights: Array | None) -> Array:
 
 def _label_logit(x: Array, labels: Array, axis: int) -> Array:
     inside = (labels >= 0) & (labels < x.shape[axis])
-    if is_split(x, labels) or x.shape[axis] == 0:
-        found = jnp.where(_is_label(x, labels, axis), x, 0).sum(axis, keepdims=True)
-    else:
-        found = jnp.take_along_axis(x, jnp.where(inside, labels, 0), axis, mode="promise_in_bounds")
-    return jnp.where(inside, widen(found), -jnp.inf)
+
+    def summed() -> Array:
+        return jnp.where(_is_label(x, labels, axis), widen(x), 0).sum(axis, keepdims=True)
+
+    def gathered() -> Array:
+        index = jnp.where(inside, labels, 0)
+        return widen(jnp.take_along_axis(x, index, axis, mode="promise_in_bounds"))
+
+    can_gather = not is_split(x, labels) and x.shape[axis] != 0
+    return jnp.where(inside, cpu.sum_by_sum(gathered, summed) if can_gather else summed(), -jnp.inf)
 
 
 def _smoothing(x: Array, row_max: Array, weights: Array | None, axis: int) -> Smoothing:

@@ -83,6 +83,7 @@ def softmax_entropy(
 #
 # The first form cancels for close distributions, and the second overflows for distant ones.
 _CLOSE = 0.5
+_SHRINK = 2.0**-20  # keeps a sum finite where its mean is
 
 
 class _Comparison(NamedTuple):
@@ -111,11 +112,13 @@ def _exp(x: Array, stats: LogitStats) -> Array:
     return cpu.exp_nonpositive(clamped_gap(x, stats.row_max))
 
 
-def _difference(a: Array, b: Array, p: LogitStats, q: LogitStats) -> Array:
-    """`d`. Logits that lie close together are subtracted first, which is exact."""
+def _difference(
+    a: Array, b: Array, p: LogitStats, q: LogitStats, less: Array | float = 0.0
+) -> Array:
+    """`d - less`. Logits that lie close together are subtracted first, which is exact."""
     a, b, lift = a.astype(p.rest.dtype), b.astype(p.rest.dtype), q.row_max - p.row_max
     from_p, from_q = shifted(a, p.row_max), shifted(b, q.row_max)
-    d = jnp.where(jnp.abs(lift) <= 1, (b - a) - lift, from_q - from_p)
+    d = jnp.where(jnp.abs(lift) <= 1, ((b - a) - lift) - less, (from_q - from_p) - less)
     return jnp.where(from_p == -jnp.inf, _RULED_OUT, d)
 
 
@@ -131,11 +134,11 @@ def _exp_remainder(u: Array) -> Array:
 def _weighted_difference(a: Array, b: Array, p: LogitStats, q: LogitStats) -> Array:
     # Where q rules out a class the divergence is inf, even if p has underflowed there.
     d = _difference(a, b, p, q)
-    return jnp.where(d == -jnp.inf, d, _exp(a, p) * p.inverse * d)
+    return jnp.where(d == -jnp.inf, d, _exp(a, p) * (d * _SHRINK))
 
 
 def _weighted_remainder(a: Array, b: Array, p: LogitStats, q: LogitStats, mean: Array) -> Array:
-    u, weight = _difference(a, b, p, q) - mean, _exp(a, p) * p.inverse
+    u, weight = _difference(a, b, p, q, mean), _exp(a, p) * p.inverse
     weighted_exp = _exp(b, q) * (jnp.exp(-mean) * p.inverse)
     return jnp.where(
         jnp.abs(u) < _CLOSE, weight * _exp_remainder(u), weighted_exp - weight * (1 + u)
@@ -146,7 +149,8 @@ def _kl_value(a: Array, b: Array, *, where: Array | None, axis: int) -> tuple[Ar
     dtype, (a, b) = wide_type(a, b), _both(a, b, where, axis)
     rows = Slices(a, (axis,), dtype=dtype)
     p, q = _stats(rows), _stats(Slices(b, (axis,), dtype=dtype))
-    mean, offset = rows.sum(Lazy(_weighted_difference, a, b, p, q)), q.log_total - p.log_total
+    mean = rows.sum(Lazy(_weighted_difference, a, b, p, q)) * p.inverse / _SHRINK
+    offset = q.log_total - p.log_total
     close = offset - mean < _CLOSE
     small = jnp.log1p(rows.sum(Lazy(_weighted_remainder, a, b, p, q, jnp.where(close, mean, 0))))
     y = jnp.where(close, small, offset - mean)

@@ -5,8 +5,8 @@ from jax import Array
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.rule import public
-from jaxops._src.ops.elementwise import elementwise, gate
+from jaxops._src.core.rule import chain, public
+from jaxops._src.ops.elementwise import elementwise
 from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
 
 
@@ -18,8 +18,7 @@ def _rank_value(a: Array, b: Array, margin: Array) -> Array:
 
 
 def _rank_backward(g: Array, a: Array, b: Array, margin: Array) -> tuple[Array, Array, Array]:
-    loss = _rank_value(a, b, margin)
-    active = gate(g, loss > 0, loss == 0)
+    active = chain(g, jnp.sign(_rank_value(a, b, margin)))
     return -active, active, active
 
 
