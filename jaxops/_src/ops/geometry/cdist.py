@@ -1,8 +1,9 @@
 """Distances between all pairs of two sets of points, without an N × M × D array."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,75 +16,14 @@ from jaxops._src.core.dtypes import float_type, wide_type
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
+from jaxops._src.ops.geometry import pairs_exact, pairs_gram
 from jaxops._src.ops.geometry.directions import normalize
 
 _Metric = Literal["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
-_BLOCK = 16  # features added to the N × M sums in one pass over them
-# The matmul form of the backward loses the digits by which a pair's distance lies below the
-# extent of the points. Below this share of it, the exact form takes over.
-_CLOSE = 1 / 64
+_REPAIRS = 4  # close pairs for each point of `a` that are redone one by one, before all pairs are
 
-
-def _columns(x: Array) -> Array:
-    """Points `(..., N, D)` as features `(D, ..., N)`, for a loop over the features."""
-    return jnp.moveaxis(x, -1, 0)
-
-
-def _gaps(a: Array, b: Array) -> Array:
-    """All differences of one feature."""
-    return a[..., :, None] - b[..., None, :]
-
-
-def _sum_over_features(term: Callable[[Array], Array], a: Array, b: Array) -> Array:
-    size = max(1, min(_BLOCK, a.shape[-1]))
-
-    def blocks(x: Array) -> Array:
-        x = jnp.pad(_columns(x), [(0, -x.shape[-1] % size)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(len(x) // size, size, *x.shape[1:])
-
-    @partial(jax.checkpoint, prevent_cse=False)  # or second derivatives would keep every difference
-    def add_block(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + sum(term(_gaps(block[0][k], block[1][k])) for k in range(size)), None
-
-    zeros = jnp.zeros_like(_gaps(a.sum(-1), b.sum(-1)))
-    return lax.scan(add_block, zeros, (blocks(a), blocks(b)))[0]
-
-
-def _largest(x: Array) -> Array:
-    """The largest finite magnitude in each set of points."""
-    magnitudes = jnp.where(jnp.isfinite(x), jnp.abs(lax.stop_gradient(x)), 0)
-    return magnitudes.max((-2, -1), keepdims=True, initial=0)
-
-
-def _distances(a: Array, b: Array, metric: str) -> Array:
-    if metric != "euclidean":
-        return _sum_over_features(jnp.abs if metric == "cityblock" else jnp.square, a, b)
-    # An exact power of two lifts the points to about 2⁴⁸, so that no square underflows.
-    _, exponent = jnp.frexp(jnp.maximum(_largest(a), _largest(b)))
-    factor = jnp.ldexp(jnp.ones((), a.dtype), jnp.clip(48 - exponent, -80, 120))
-    return safe_sqrt(_sum_over_features(jnp.square, a * factor, b * factor)) / factor
-
-
-def _exact_backward(pull: Callable[[Array], Array], a: Array, b: Array) -> tuple[Array, Array]:
-    """Sums `pull(a - b)` over the pairs, one feature at a time."""
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def feature(columns: tuple[Array, Array]) -> tuple[Array, Array]:
-        forces = pull(_gaps(*columns))
-        return forces.sum(-1), -forces.sum(-2)
-
-    da, db = lax.map(feature, (_columns(a), _columns(b)))
-    return jnp.moveaxis(da, 0, -1), jnp.moveaxis(db, 0, -1)
-
-
-def _matmul_backward(weights: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    """Sums `weights·(a - b)` over the pairs, with the subtraction outside the sums."""
-    product = partial(jnp.einsum, precision="highest")
-    return (
-        weights.sum(-1)[..., None] * a - product("...nm,...md->...nd", weights, b),
-        weights.sum(-2)[..., None] * b - product("...nm,...nd->...md", weights, a),
-    )
+_Result = TypeVar("_Result")
 
 
 def _points(a: Array, b: Array) -> tuple[Array, Array]:
@@ -93,8 +33,67 @@ def _points(a: Array, b: Array) -> tuple[Array, Array]:
     return a, b
 
 
+def _diagonal(pairs: Array, same: bool) -> Array:
+    """Where a point meets itself."""
+    return with_rank(jnp.asarray(same and jnp.eye(pairs.shape[-1], dtype=bool)), pairs.ndim)
+
+
+def _column(pairs: Array) -> Array:
+    return with_rank(jnp.arange(pairs.shape[-1], dtype=jnp.int32), pairs.ndim)
+
+
+def _partners(close: Array) -> list[Array]:
+    """The first few columns that are set in each row, as `(..., N, 1)`; M where there is none."""
+    column, found = _column(close), [jnp.int32(-1)]
+    for _ in range(_REPAIRS):
+        later = jnp.where(close & (column > found[-1]), column, close.shape[-1])
+        found.append(later.min(-1, keepdims=True))
+    return found[1:]
+
+
+def _gather(b: Array, partner: Array) -> Array:
+    return jnp.take_along_axis(b, partner, -2, mode="clip")
+
+
+def _by_closeness(close: Array, a: Array, b: Array, *ways: Callable[[], _Result]) -> _Result:
+    """Takes the way for no close pairs, for a few in each row, or for any input."""
+    most = close.sum(-1, dtype=jnp.int32).max()
+    tame = jnp.maximum(jnp.abs(a).max(), jnp.abs(b).max()) < 2.0 ** (jnp.finfo(a.dtype).maxexp // 4)
+    return lax.switch(jnp.where(tame & (most <= _REPAIRS), jnp.minimum(most, 1), 2), ways)
+
+
+def _distances(a: Array, b: Array, metric: str, same: bool) -> Array:
+    def exact() -> Array:
+        if metric == "euclidean":
+            return pairs_exact.euclidean(a, b)
+        return pairs_exact.sum_over_features(jnp.abs if metric == "cityblock" else jnp.square, a, b)
+
+    if metric == "cityblock" or 0 in (*a.shape, *b.shape):
+        return exact()
+    squares, step, right = pairs_gram.squared_distances(a, b)
+    if same:  # the result is exactly symmetric
+        squares, right = (squares + squares.mT) / 2, right & right.mT
+    close = ~(right | _diagonal(right, same))
+
+    def bulk() -> Array:
+        kept = jnp.where(right, squares, 0)
+        return safe_sqrt(kept) * step if metric == "euclidean" else kept * step * step
+
+    def repaired() -> Array:
+        y = bulk()
+        for partner in _partners(close):
+            d = a - _gather(b, partner)
+            one = (
+                pairs_exact.lengths(d) if metric == "euclidean" else (d * d).sum(-1, keepdims=True)
+            )
+            y = jnp.where(_column(y) == partner, one, y)
+        return y
+
+    return _by_closeness(close, a, b, bulk, repaired, exact)
+
+
 def _cdist_value(a: Array, b: Array, *, metric: str, same: bool) -> tuple[Array, Array | None]:
-    y, dtype = _distances(*_points(a, b), metric), float_type(a, b)
+    y, dtype = _distances(*_points(a, b), metric, same), float_type(a, b)
     # A distance rounded to half precision is too coarse to divide by, and is not kept.
     return y.astype(dtype), y if y.dtype == dtype and metric != "cityblock" else None
 
@@ -104,31 +103,33 @@ def _cdist_backward(
 ) -> tuple[Array, Array]:
     a, b = _points(a, b)
     g = g.astype(a.dtype)
-    if metric == "cityblock":
-        return _exact_backward(lambda d: chain(g, jnp.sign(d)), a, b)
+    if metric == "cityblock" or 0 in (*a.shape, *b.shape):
+        return pairs_exact.sum_over_pairs(lambda d: chain(g, jnp.sign(d)), a, b)
 
-    distance = _distances(a, b, metric) if y is None else y
-    euclidean = metric == "euclidean"
-    middle = lax.stop_gradient(a).sum(-2, keepdims=True) / jnp.maximum(a.shape[-2], 1).astype(
-        a.dtype
-    )
-    near_a, near_b = a - middle, b - middle
-    extent = jnp.maximum(_largest(near_a), _largest(near_b))
-    apart = (distance if euclidean else safe_sqrt(distance)) > jnp.maximum(_CLOSE * extent, 1e-15)
-    itself = same and jnp.eye(g.shape[-1], dtype=bool)
-    itself = with_rank(jnp.asarray(itself), g.ndim)
+    y = _distances(a, b, metric, same) if y is None else y
+    apart = pairs_gram.apart(y if metric == "euclidean" else safe_sqrt(y), a, b)
+    close = ~(apart | _diagonal(y, same))
 
-    def gain() -> Array:
-        return safe_div(1.0, distance) if euclidean else jnp.full_like(g, 2)
+    def gain(y: Array) -> Array:
+        return safe_div(1.0, y) if metric == "euclidean" else jnp.full_like(y, 2)
 
-    def fast() -> tuple[Array, Array]:
-        return _matmul_backward(jnp.where(itself, 0, g * gain()), near_a, near_b)
+    def bulk() -> tuple[Array, Array]:
+        return pairs_gram.sum_over_pairs(jnp.where(apart, g * gain(y), 0), a, b)
+
+    def repaired() -> tuple[Array, Array]:
+        da, db = bulk()
+        for partner in _partners(close):
+            push, distance = (jnp.take_along_axis(x, partner, -1, fill_value=0) for x in (g, y))
+            other, scatter = jax.vjp(partial(_gather, partner=partner), b)
+            force = chain(push, (a - other) * gain(distance))
+            da, db = da + force, db - scatter(force)[0]
+        return da, db
 
     def exact() -> tuple[Array, Array]:
-        factor = gain()
-        return _exact_backward(lambda d: chain(g, d * factor), a, b)
+        factor = gain(y)
+        return pairs_exact.sum_over_pairs(lambda d: chain(g, d * factor), a, b)
 
-    return lax.cond(((apart | itself) & jnp.isfinite(distance)).all(), fast, exact)
+    return _by_closeness(close, a, b, bulk, repaired, exact)
 
 
 _rule = differentiable(_cdist_value, _cdist_backward)
@@ -145,6 +146,25 @@ def _cosine_distances(a: Array, b: Array, same: bool) -> Array:
     return jnp.where(zero & ~jnp.isnan(y), 1, y).astype(float_type(a, b))
 
 
+def _without_broadcasting(distances: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Counts a batch axis that only one set has among its points, so the other is not copied."""
+    batch = range(a.ndim - 2)
+    only_a = [i for i in batch if b.shape[i] == 1 != a.shape[i]]
+    only_b = [i for i in batch if a.shape[i] == 1 != b.shape[i]]
+    shared = [i for i in batch if i not in only_a + only_b]
+
+    def fold(x: Array, own: list[int], other: list[int]) -> Array:
+        points = math.prod(x.shape[i] for i in (*own, -2))
+        shape = (*(x.shape[i] for i in shared), points, x.shape[-1])
+        return x.transpose(*shared, *own, *other, -2, -1).reshape(shape)
+
+    y = distances(fold(a, only_a, only_b), fold(b, only_b, only_a))
+    y = y.reshape(
+        [*(a.shape[i] for i in (*shared, *only_a, -2)), *(b.shape[i] for i in (*only_b, -2))]
+    )
+    return jnp.moveaxis(y, range(y.ndim), [*shared, *only_a, -2, *only_b, -1])
+
+
 @compiled
 def _cdist(a: Array, b: Array, *, metric: str, same: bool) -> Array:
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
@@ -154,19 +174,27 @@ def _cdist(a: Array, b: Array, *, metric: str, same: bool) -> Array:
     out_layout = [
         axis if out_layout.index(axis) == i else None for i, axis in enumerate(out_layout)
     ]
-    if metric == "cosine":
-        return auto_partitioned(lambda a, b: _cosine_distances(a, b, same), (a, b), out_layout)
-    return auto_partitioned(partial(_rule, metric=metric, same=same), (a, b), out_layout)
+
+    def distances(a: Array, b: Array) -> Array:
+        if metric == "cosine":
+            return _cosine_distances(a, b, same)
+        return _rule(a, b, metric=metric, same=same)
+
+    return auto_partitioned(partial(_without_broadcasting, distances), (a, b), out_layout)
 
 
 @public
 def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclidean") -> Array:
     """The distance from each point of `a` to each point of `b`, as in SciPy's `cdist`.
 
-    Values come from the differences themselves, so close pairs far from the origin are
-    right, and equal points are at exactly 0, with gradient 0. The backward is two matrix
-    products when all pairs are well apart, and otherwise a slower, exact loop over the
-    features. Under `vmap` both run; leading batch axes avoid that.
+    Close pairs far from the origin are right, and equal points are at exactly 0, with gradient 0.
+    The bulk comes from matrix products. Pairs that are too close for those, below a few percent
+    of the points' extent, come from their differences: one by one if no point has more than four,
+    and otherwise all pairs do, in a loop over the features that is several times slower.
+    `"cityblock"` always takes that loop. Under `vmap` every way runs; batch axes avoid that.
+
+    Second derivatives need no N × M × D array either, but four to seven times the memory of the
+    gradient: 120 MiB for 23 at 1024 × 1024 × 512.
 
     | `metric` | value | slope for `a` |
     |---|---|---|

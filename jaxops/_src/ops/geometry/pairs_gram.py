@@ -1,0 +1,71 @@
+"""All pairs of two sets of points from matrix products, and which of them those get right."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+_product = partial(jnp.einsum, precision="highest")
+_dots = partial(_product, "...nd,...md->...nm")
+
+_TOLERANCE = 1e-5  # of a squared distance in float32; other dtypes get as many ulp
+# The backward loses the digits by which a distance lies below the points' own from the middle.
+_CLOSE = 1 / 128
+
+
+def _pairwise(a: Array, b: Array) -> tuple[Array, Array]:
+    """A number for each point of both sets, laid out for the N × M pairs."""
+    return a[..., :, None], b[..., None, :]
+
+
+def _centered(a: Array, b: Array) -> tuple[Array, Array]:
+    middle = lax.stop_gradient(jnp.concatenate([a, b], -2)).mean(-2, keepdims=True)
+    return a - middle, b - middle
+
+
+def _squares(x: Array) -> Array:
+    return jnp.square(lax.stop_gradient(x)).sum(-1)
+
+
+def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """The squared distances in units of `step²`, the power of two `step`, and where they are right.
+
+    `|a|² + |b|² - 2·a·b` cancels for close pairs. So each point is split into whole steps, few
+    enough that all their products and sums are exact, and a small remainder that alone rounds.
+    """
+    a, b = _centered(a, b)
+    limits = jnp.finfo(a.dtype)
+    largest = jnp.maximum(*(_squares(x).max(-1, keepdims=True) for x in (a, b)))[..., None]
+    exponent = (jnp.frexp(jnp.maximum(largest, limits.tiny))[1] - limits.nmant + 3) // 2
+    step = jnp.ldexp(jnp.ones_like(largest), exponent)
+    a, b = a / step, b / step
+    whole_a, whole_b = jnp.round(a), jnp.round(b)
+    rest_a, rest_b = a - whole_a, b - whole_b
+
+    exact = jnp.add(*_pairwise(_squares(whole_a), _squares(whole_b))) - 2 * _dots(whole_a, whole_b)
+    own = _pairwise((rest_a * (a + whole_a)).sum(-1), (rest_b * (b + whole_b)).sum(-1))
+    squares = exact + (jnp.add(*own) - 2 * (_dots(whole_a, rest_b) + _dots(rest_a, b)))
+
+    # The remainder's products round, more so the longer their sums; and so did the centering.
+    size, rest = (
+        jnp.add(*_pairwise(jnp.sqrt(_squares(x)), jnp.sqrt(_squares(y))))
+        for x, y in ((a, b), (rest_a, rest_b))
+    )
+    ulps = size * rest * (2 + a.shape[-1] / 20) + jnp.square(size) / 256
+    floor = ulps * float(jnp.finfo(jnp.float32).eps / _TOLERANCE) + 2.0 ** (-limits.maxexp // 2)
+    return squares, step, (squares > floor) & jnp.isfinite(squares)
+
+
+def apart(distance: Array, a: Array, b: Array) -> Array:
+    """The pairs whose share of the gradient `sum_over_pairs` gets right."""
+    size = jnp.add(*_pairwise(*(jnp.sqrt(_squares(x)) for x in _centered(a, b))))
+    return (distance > jnp.maximum(_CLOSE * size, 1e-15)) & jnp.isfinite(distance)
+
+
+def sum_over_pairs(weights: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """`Σ weights·(a - b)` over the points of `b`, and its negative over those of `a`."""
+    a, b = _centered(a, b)
+    return (
+        weights.sum(-1)[..., None] * a - _product("...nm,...md->...nd", weights, b),
+        weights.sum(-2)[..., None] * b - _product("...nm,...nd->...md", weights, a),
+    )
