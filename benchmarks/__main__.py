@@ -4,10 +4,12 @@ import argparse
 import importlib.metadata
 import itertools
 import json
+import math
 import os
 import platform
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +18,14 @@ import jax
 from tqdm import tqdm
 
 from benchmarks import report
-from benchmarks.cases import CASES, SIDES, Case
-from benchmarks.chart import chart
+from benchmarks.cases import CASES, SIZES, Case
+from benchmarks.compilers import TARGETS
+from benchmarks.estimates import estimate
 from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
 from benchmarks.scaling import scaling
 from benchmarks.steps import STEPS
+from benchmarks.summary import summary
 
 # Without these, glibc returns every large array to the system, and the page faults of taking
 # it back outweigh the op. It reads them when a process starts.
@@ -38,29 +42,38 @@ def _arguments() -> argparse.Namespace:
     add("--op", default="", metavar="REGEX", help="only the cases whose name or group matches")
     add("--quick", action="store_true", help="tiny inputs and one round, to look for errors")
     add("--thorough", action="store_true", help="race slow ops and entrants in every setting")
-    add("--sizes", nargs="+", choices=SIDES, default=["64K", "16M"], help="elements of an input")
-    add("--dtypes", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
+    add("--sizes", nargs="+", choices=SIZES, help="elements of an input")
+    add("--dtypes", nargs="+", choices=TOLERANCES)
     add("--skip", nargs="+", choices=list(ENTRANTS)[2:], default=[], help="entrants to leave out")
     add("--rounds", type=int, default=15, help="timed samples of each entrant (default 15)")
     add("--json", type=Path, metavar="FILE", help="write all figures here")
     add("--tables", type=Path, metavar="FILE", help="write the tables here, in Markdown")
     add("--chart", type=Path, metavar="FILE", help="draw the chart here")
     add("--load", type=Path, nargs="+", metavar="FILE", help="report on saved runs; race nothing")
+    add("--target", choices=TARGETS, help="compile for this accelerator, and estimate; run nothing")
+    add("--summary", type=Path, metavar="FILE", help="write the manual's short tables here")
+    add("--no-overheads", action="store_true", help="leave out compile times and eager calls")
+    add("--minutes", type=float, default=math.inf, help="start no case after this long")
     args = parser.parse_args()
+    args.sizes = args.sizes or (["32M"] if args.target else ["64K", "16M"])
+    args.dtypes = args.dtypes or (["bfloat16"] if args.target else list(TOLERANCES))
     if args.quick:
         args.sizes, args.rounds = ["256"], 1
     if args.load and args.json:
         parser.error("--json saves a new run, so it cannot go with --load")
+    if args.target and (args.load or args.chart):
+        parser.error("--target makes new estimates, so it cannot go with --load or --chart")
     if args.rounds < 1:
         parser.error("--rounds must be positive")
     try:
         args.cases = [c for c in CASES + STEPS if re.search(args.op, c.name) or args.op == c.group]
     except re.error as error:
         parser.error(f"--op must be a regular expression: {error}")
+    args.cases = [case for case in args.cases if not (args.target and case.group == "step")]
     if not args.cases:
         parser.error(f"--op matches none of: {', '.join(c.name for c in CASES + STEPS)}")
-    args.sizes.sort(key=SIDES.__getitem__)
-    for file in filter(None, (args.json, args.tables, args.chart)):
+    args.sizes.sort(key=SIZES.__getitem__)
+    for file in filter(None, (args.json, args.tables, args.summary, args.chart)):
         if not file.parent.is_dir():
             parser.error(f"cannot write {file}: there is no such folder")
     return args
@@ -75,7 +88,8 @@ def _machine() -> dict[str, Any]:
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     packages = ("jax", "flax", "optax", "torch", "dynet38", "tokamax")
     versions = {name: installed[name] for name in packages if name in installed}
-    return {"device": device, "python": platform.python_version(), "versions": versions}
+    machine = {"device": device, "backend": jax.default_backend(), "versions": versions}
+    return {**machine, "python": platform.python_version(), "overheads": {}, "scaling": []}
 
 
 def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, list[str]]]:
@@ -93,15 +107,20 @@ def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, 
 
 
 def _run(args: argparse.Namespace) -> dict[str, Any]:
-    run: dict[str, Any] = {**_machine(), "races": [], "overheads": {}, "scaling": []}
+    run: dict[str, Any] = {**_machine(), "races": []}
+    deadline = time.monotonic() + 60 * args.minutes
     with tqdm(args.cases, unit="case") as progress:
         for case in progress:
+            if run["races"] and time.monotonic() > deadline:
+                progress.write(f"Out of time: {case.name} is left out.", sys.stderr)
+                continue
             progress.set_description(case.name)
             for size, dtype, names in _settings(case, args):
                 figures = race(pose(case, size, dtype), names, args.rounds)
                 label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
                 run["races"].append({**label, "entrants": figures})
-            run["overheads"][case.name] = overheads(case, args.sizes[-1], args.rounds)
+            if not args.no_overheads:
+                run["overheads"][case.name] = overheads(case, args.sizes[-1], args.rounds)
             if case.name.startswith("linear_cross_entropy"):
                 run["scaling"] += scaling(case)
             if args.json:  # after each case, so that an interrupted run keeps its figures
@@ -109,10 +128,21 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
     return run
 
 
+def _estimate(args: argparse.Namespace) -> dict[str, Any]:
+    races = estimate(args.target, args.cases, args.sizes[-1], args.dtypes[0])
+    device = f"{TARGETS[args.target][0]}, estimated"
+    run = {**_machine(), "device": device, "target": args.target, "races": races}
+    if args.json:
+        args.json.write_text(json.dumps(run))
+    return run
+
+
 def main() -> None:
     args = _arguments()
     if args.load:
         runs = [Run(json.loads(file.read_text())) for file in args.load]
+    elif args.target:
+        runs = [Run(_estimate(args))]
     else:
         if sys.platform == "linux" and not _ALLOCATOR.keys() <= os.environ.keys():
             os.execve(sys.executable, sys.orig_argv, _ALLOCATOR | dict(os.environ))
@@ -121,8 +151,12 @@ def main() -> None:
     print(tables)
     if args.tables:
         report.write(tables, args.tables)
+    if args.summary:
+        report.write(summary(runs), args.summary)
     if args.chart:
-        chart(runs).savefig(args.chart, dpi=100)
+        from benchmarks.chart import chart  # the only part that needs matplotlib
+
+        chart([run for run in runs if not run.target]).savefig(args.chart, dpi=100)
 
 
 if __name__ == "__main__":

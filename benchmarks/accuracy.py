@@ -194,6 +194,9 @@ float32. "Stock" is `jax.nn`, optax, or the formula written in `jax.numpy`.
 - The error is absolute next to a zero of the slope, and below 1e-30 (in float16, below the
   smallest normal number). Subnormal float32 and bfloat16 inputs are left out, as XLA may read
   them as zero. `inf` marks a result that is infinite where the true one is not, or the reverse.
+- Stock JAX can have the sigmoid's tail too: the gradient of
+  `lax.logistic(x, accuracy=lax.AccuracyMode.HIGHEST)` is within 4 ulp in float32 and bfloat16.
+  The table has `jax.nn.sigmoid`, which does not ask for it.
 """
 
 

@@ -1,7 +1,12 @@
-"""What is raced: each op beside the form that a user of stock JAX would write."""
+"""What is raced: each op beside the best form that a user of stock JAX would write.
 
+A row of the table becomes a case by itself: matrices for the op's required arguments, against the
+row's reference. This file adds the stronger forms and the other shapes that some ops need.
+"""
+
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,80 +17,108 @@ import numpy as np
 import optax
 
 import jaxops
+from benchmarks.table import OPS, Op, draw
 
 Function = Callable[..., Any]
+Size = tuple[int, int]
+#: With `None` for the generator, inputs are only their shapes.
+Rng = np.random.Generator | None
 
-#: Most ops take a square matrix of this side, reduced or normalised along its rows.
-SIDES = {"256": 16, "64K": 256, "16M": 4096}
+#: Most ops take a matrix of this shape, reduced or normalised along its rows.
+SIZES = {"256": (16, 16), "64K": (256, 256), "16M": (4096, 4096), "32M": (8192, 4096)}
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     group: str
-    #: `(rng, side) -> arguments`. Floats are cast to the dtype of the run.
-    inputs: Callable[[np.random.Generator, int], list[Any]]
+    #: The arguments. Floats are cast to the dtype of the run.
+    inputs: Callable[[Any, Size], list[Any]]
     ours: Function
     stock: Function
     #: How many leading arguments get a gradient.
     learned: int = 1
     #: Other forms in JAX, by name.
     rivals: dict[str, Function] = field(default_factory=dict)
+    #: The form that gives the truth in float64, if `stock` does not.
+    exact: Function | None = None
 
 
-def _matrices(count: int, rng: np.random.Generator, side: int) -> list[Any]:
-    return list(rng.standard_normal((count, side, side), np.float32))
+def _floats(rng: Rng, shape: tuple[int, ...], domain: str = "real", first: bool = True) -> Any:
+    if rng is None:
+        return jax.ShapeDtypeStruct(shape, np.float32)
+    return np.float32(draw(rng, shape, domain, first=first))
 
 
-def _untied(rng: np.random.Generator, side: int) -> list[Any]:
-    """Two matrices that tie nowhere in any dtype, as libraries differ at kinks."""
-    a, b = rng.integers(-60, 60, (2, side, side))
-    return [a / 32, b / 32 + 1 / 64]
+def _labels(rng: Rng, shape: tuple[int, ...], classes: int) -> Any:
+    if rng is None:
+        return jax.ShapeDtypeStruct(shape, np.int32)
+    return rng.integers(classes, size=shape, dtype=np.int32)
 
 
-def _positive(rng: np.random.Generator, side: int) -> list[Any]:
-    return [rng.uniform(0.1, 4, (side, side))]
+def _from_row(op: Op) -> Case:
+    parameters = inspect.signature(getattr(jaxops, op.name)).parameters
+    required = [name for name in op.args if parameters[name].default is inspect.Parameter.empty]
+    given = [name for name in required if op.axes(name)]
+    scalars = {name: 1.0 for name in required if name not in given}
+    defaults = {name: parameters[name].default for name in op.args if name not in required}
+
+    def inputs(rng: Rng, size: Size) -> list[Any]:
+        return [_floats(rng, size, op.domain(name), name == op.data) for name in given]
+
+    def ours(*arrays: Any) -> Any:
+        return op({**dict(zip(given, arrays, strict=True)), **scalars})
+
+    def stock(*arrays: Any) -> Any:
+        return op.stock({**dict(zip(given, arrays, strict=True)), **scalars, **defaults})
+
+    group = "elementwise" if op.out == "bf" and op.guarded and "axis" not in parameters else "norm"
+    group = "softmax" if "softmax" in op.name or op.name == "logsumexp" else group
+    return Case(op.name, group, inputs, ours, stock, len(set(given) - {"targets"}))
 
 
-def _with_targets(rng: np.random.Generator, side: int) -> list[Any]:
-    return [*_matrices(1, rng, side), rng.uniform(size=(side, side))]
+def _with_vectors(count: int, rng: Rng, size: Size) -> list[Any]:
+    return [_floats(rng, size), *(_floats(rng, size[1:], "around_one") for _ in range(count))]
 
 
-def _probabilities(rng: np.random.Generator, side: int) -> list[Any]:
-    return list(rng.uniform(0.02, 0.98, (2, side, side)))
+def _image_shape(size: Size, channel_axis: int) -> tuple[int, ...]:
+    """64 images of 64 × 64 at the large sizes, with 64 or 128 channels."""
+    n = round(size[1] ** 0.5)
+    return tuple(np.insert([n, n, n], channel_axis, size[0] // n).tolist())
 
 
-def _with_vectors(count: int, rng: np.random.Generator, side: int) -> list[Any]:
-    return [*_matrices(1, rng, side), *rng.uniform(0.5, 1.5, (count, side))]
+def _images(count: int, axis: int, rng: Rng, size: Size) -> list[Any]:
+    shape = _image_shape(size, axis)
+    return [
+        _floats(rng, shape),
+        *(_floats(rng, (shape[axis],), "around_one") for _ in range(count)),
+    ]
 
 
-def _images(count: int, rng: np.random.Generator, side: int) -> list[Any]:
-    n = round(side**0.5)
-    return [rng.standard_normal((n,) * 4, np.float32), *rng.uniform(0.5, 1.5, (count, n))]
+def _with_labels(axis: int, rng: Rng, size: Size) -> list[Any]:
+    shape = _image_shape(size, axis) if axis == 1 else size
+    return [_floats(rng, shape), _labels(rng, tuple(np.delete(shape, axis).tolist()), shape[axis])]
 
 
-def _with_labels(rng: np.random.Generator, side: int) -> list[Any]:
-    return [*_matrices(1, rng, side), rng.integers(side, size=side, dtype=np.int32)]
-
-
-def _points(rng: np.random.Generator, side: int) -> list[Any]:
-    """1024 × 128 uniform points in each set at the largest size, without tied coordinates."""
-    shape = (side // 4, max(4, side // 32))
-    return [rng.integers(128, size=shape) / 128, rng.integers(128, size=shape) / 128 + 1 / 256]
+def _points(rng: Rng, size: Size, *, narrow: bool = False, duplicates: bool = False) -> list[Any]:
+    """Two sets of 1024 × 512 at the large sizes, or of 1024 × 128 if `narrow`."""
+    shape = (size[1] // 4, max(4, size[1] // (32 if narrow else 8)))
+    a, b = _floats(rng, shape), _floats(rng, shape, first=False)
+    if duplicates and rng is not None:
+        b[::100] = a[::100]
+    return [a, b]
 
 
 def projection_shapes(tokens: int, features: int, classes: int) -> list[tuple[int, ...]]:
     return [(tokens, features), (features, classes), (tokens,)]
 
 
-def _projection(rng: np.random.Generator, side: int) -> list[Any]:
-    """4096 tokens × 256 × 32,768 classes at the largest size."""
-    hidden, kernel, labels = projection_shapes(side, max(4, side // 16), 8 * side)
-    return [
-        rng.standard_normal(hidden),
-        rng.standard_normal(kernel) / kernel[0] ** 0.5,
-        rng.integers(kernel[1], size=labels, dtype=np.int32),
-    ]
+def _projection(rng: Rng, size: Size) -> list[Any]:
+    """4096 or 8192 tokens × 256 × 32,768 classes at the large sizes."""
+    hidden, kernel, labels = projection_shapes(size[0], max(4, size[1] // 16), 8 * size[1])
+    weights = _floats(rng, kernel)
+    weights = weights if rng is None else weights / (2 * kernel[0] ** 0.5)
+    return [_floats(rng, hidden), weights, _labels(rng, labels, kernel[1])]
 
 
 def _flax(layer: nn.Module, x: Any, scale: Any, bias: Any = None) -> Any:
@@ -112,17 +145,21 @@ def _checkpointed_chunks(hidden: Any, kernel: Any, labels: Any) -> Any:
     return jax.lax.map(chunk_loss, chunks).reshape(-1)
 
 
-def _unit(x: Any) -> Any:
-    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+def _gram(a: Any, b: Any) -> Any:
+    return jnp.maximum((a * a).sum(-1)[:, None] + (b * b).sum(-1) - 2 * a @ b.T, 0)
 
 
-def _cdist(metric: str, stock: Function) -> Case:
-    ours = partial(jaxops.cdist, metric=metric)
-    return Case(f"cdist[{metric}]", "chunked", _points, ours, lambda a, b: stock(a[:, None], b), 2)
+def _root(x: Any, floor: float = 0.0) -> Any:
+    return jnp.where(x > floor, jnp.sqrt(jnp.where(x > floor, x, 1)), 0)
 
 
-def _rows(op: Function) -> Function:
-    return partial(op, axis=-1)
+def gram_distances(a: Any, b: Any) -> Any:
+    return _root(_gram(a, b))
+
+
+def _gram_cosine(a: Any, b: Any) -> Any:
+    a, b = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (a, b))
+    return 1 - a @ b.T
 
 
 def _entropy(x: Any) -> Any:
@@ -133,76 +170,64 @@ def _divergence(p: Any, q: Any) -> Any:
     return (jax.nn.softmax(p) * (jax.nn.log_softmax(p) - jax.nn.log_softmax(q))).sum(-1)
 
 
-_one, _two = partial(_matrices, 1), partial(_matrices, 2)
+def _log_loss(p: Any, t: Any) -> Any:
+    p = jnp.clip(p, 1e-7, 1 - 1e-7)
+    return -t * jnp.log(p) - (1 - t) * jnp.log1p(-p)
+
+
+def _cdist(name: str, stock: Function, **shape: bool) -> Case:
+    ours = partial(jaxops.cdist, metric=name.partition(",")[0])
+    exact = (lambda a, b: _root(_gram(a, b), 1e-9)) if stock is gram_distances else None
+    return Case(f"cdist[{name}]", "chunked", partial(_points, **shape), ours, stock, 2, exact=exact)
+
+
+def _cross_entropy(name: str, axis: int) -> Case:
+    forms = (jaxops.softmax_cross_entropy, optax.softmax_cross_entropy_with_integer_labels)
+    ours, stock = (partial(form, axis=axis) for form in forms)
+    return Case(f"softmax_cross_entropy{name}", "softmax", partial(_with_labels, axis), ours, stock)
+
+
+def _batch_norm(layout: str, axis: int) -> Case:
+    def ours(*args: Any) -> Any:
+        return jaxops.batch_norm(*args, channel_axis=axis)[0]
+
+    stock = partial(flax_batch_norm, axis)
+    return Case(f"batch_norm[{layout}]", "layer", partial(_images, 2, axis), ours, stock, 3)
+
+
+#: Forms that beat the row's reference, which is written for all parameters and for float64.
+_STRONGER: dict[str, Function] = {
+    "safe_sqrt": _root,
+    "elu": jax.nn.elu,
+    "silu": jax.nn.silu,
+    "swiglu": lambda gate, up: jax.nn.silu(gate) * up,
+    "std": partial(jnp.std, axis=-1),
+    "binary_log_loss": _log_loss,
+    "sigmoid_binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
+    "softmax_entropy": _entropy,
+    "softmax_kl_divergence": _divergence,
+}
 
 # fmt: off
-CASES = [
-    Case("sqrt", "elementwise", _positive, jaxops.sqrt, jnp.sqrt),
-    Case("safe_sqrt", "elementwise", _one, jaxops.safe_sqrt,
-         lambda x: jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)),
-    Case("maximum", "elementwise", _untied, jaxops.maximum, jnp.maximum, 2),
-    Case("minimum", "elementwise", _untied, jaxops.minimum, jnp.minimum, 2),
-    Case("sigmoid", "elementwise", _one, jaxops.sigmoid, jax.nn.sigmoid),
-    Case("log_sigmoid", "elementwise", _one, jaxops.log_sigmoid, jax.nn.log_sigmoid),
-    Case("softsign", "elementwise", _one, jaxops.softsign, jax.nn.soft_sign),
-    Case("elu", "elementwise", _one, jaxops.elu, jax.nn.elu),
-    Case("selu", "elementwise", _one, jaxops.selu, jax.nn.selu),
-    Case("silu", "elementwise", _one, jaxops.silu, jax.nn.silu),
-    Case("swiglu", "elementwise", _two, jaxops.swiglu, lambda gate, up: jax.nn.silu(gate) * up, 2),
-    Case("binary_log_loss", "elementwise", _probabilities, jaxops.binary_log_loss,
-         lambda p, t: -t * jnp.log(jnp.clip(p, 1e-7, 1 - 1e-7))
-         - (1 - t) * jnp.log1p(-jnp.clip(p, 1e-7, 1 - 1e-7))),
-    Case("sigmoid_binary_cross_entropy", "elementwise", _with_targets,
-         jaxops.sigmoid_binary_cross_entropy, optax.sigmoid_binary_cross_entropy),
-    Case("sigmoid_loss", "elementwise", _with_targets,
-         partial(jaxops.sigmoid_loss, loss="squared_error"),
-         lambda x, t: optax.l2_loss(jax.nn.sigmoid(x), t)),
-    Case("pairwise_rank_loss", "elementwise", _untied, jaxops.pairwise_rank_loss,
-         lambda a, b: jax.nn.relu(1 - a + b), 2),
-    Case("l2_sgd_update", "elementwise", _two, lambda x, g: jaxops.l2_sgd_update(x, g, 0.1, 0.01),
-         lambda x, g: -0.1 * g - 0.01 * x, 2),
-
-    Case("squared_norm", "norm", _one, _rows(jaxops.squared_norm), lambda x: (x**2).sum(-1)),
-    Case("l1_norm", "norm", _one, _rows(jaxops.l1_norm), lambda x: jnp.abs(x).sum(-1)),
-    Case("l2_norm", "norm", _one, _rows(jaxops.l2_norm), _rows(jnp.linalg.norm)),
-    Case("squared_distance", "norm", _two, _rows(jaxops.squared_distance),
-         lambda a, b: ((a - b) ** 2).sum(-1), 2),
-    Case("l1_distance", "norm", _untied, _rows(jaxops.l1_distance),
-         lambda a, b: jnp.abs(a - b).sum(-1), 2),
-    Case("l2_distance", "norm", _two, _rows(jaxops.l2_distance),
-         lambda a, b: jnp.linalg.norm(a - b, axis=-1), 2),
-    Case("normalize", "norm", _one, jaxops.normalize, _unit),
-    Case("cosine_similarity", "norm", _two, jaxops.cosine_similarity, optax.cosine_similarity, 2),
-    Case("std", "norm", _one, _rows(jaxops.std), _rows(jnp.std)),
-    Case("global_norm", "norm", _one, jaxops.global_norm, optax.tree.norm),
-    Case("clip_by_global_norm", "norm", _one, lambda x: jaxops.clip_by_global_norm(x, 1.0),
-         lambda x: optax.clip_by_global_norm(1.0).update(x, ())[0]),
-
+_OWN_SHAPES = [
+    Case("l2_sgd_update", "elementwise", lambda rng, size: [_floats(rng, size) for _ in range(2)],
+         lambda x, g: jaxops.l2_sgd_update(x, g, 0.1, 0.01), lambda x, g: -0.1 * g - 0.01 * x, 2),
     Case("layer_norm", "layer", partial(_with_vectors, 2), jaxops.layer_norm,
          partial(_flax, nn.LayerNorm(1e-5)), 3),
     Case("rms_norm", "layer", partial(_with_vectors, 1), jaxops.rms_norm,
          partial(_flax, nn.RMSNorm()), 2),
-    Case("batch_norm[NCHW]", "layer", partial(_images, 2),
-         lambda *args: jaxops.batch_norm(*args)[0], partial(flax_batch_norm, 1), 3),
-    Case("batch_norm[NHWC]", "layer", partial(_images, 2),
-         lambda *args: jaxops.batch_norm(*args, channel_axis=-1)[0],
-         partial(flax_batch_norm, -1), 3),
-    Case("batch_norm_inference", "layer", partial(_images, 4), jaxops.batch_norm_inference,
+    _batch_norm("NCHW", 1),
+    _batch_norm("NHWC", 3),
+    Case("batch_norm_inference", "layer", partial(_images, 4, 1), jaxops.batch_norm_inference,
          partial(flax_batch_norm, 1), 3),
-
-    Case("softmax", "softmax", _one, jaxops.softmax, jax.nn.softmax),
-    Case("log_softmax", "softmax", _one, jaxops.log_softmax, jax.nn.log_softmax),
-    Case("logsumexp", "softmax", _one, _rows(jaxops.logsumexp), _rows(jax.nn.logsumexp)),
-    Case("softmax_entropy", "softmax", _one, jaxops.softmax_entropy, _entropy),
-    Case("softmax_kl_divergence", "softmax", _two, jaxops.softmax_kl_divergence,
-         _divergence, 2),
-    Case("softmax_cross_entropy", "softmax", _with_labels, jaxops.softmax_cross_entropy,
-         optax.softmax_cross_entropy_with_integer_labels),
-
-    _cdist("euclidean", lambda a, b: jnp.linalg.norm(a - b, axis=-1)),
-    _cdist("sqeuclidean", lambda a, b: ((a - b) ** 2).sum(-1)),
-    _cdist("cityblock", lambda a, b: jnp.abs(a - b).sum(-1)),
-    _cdist("cosine", lambda a, b: optax.cosine_distance(a, b)),
+    _cross_entropy("", -1),
+    _cross_entropy("[axis 0]", 0),
+    _cross_entropy("[NCHW]", 1),
+    _cdist("euclidean", gram_distances),
+    _cdist("euclidean, 1% duplicates", gram_distances, duplicates=True),
+    _cdist("sqeuclidean", _gram),
+    _cdist("cityblock", lambda a, b: jnp.abs(a[:, None] - b).sum(-1), narrow=True),
+    _cdist("cosine", _gram_cosine),
     Case("linear_cross_entropy[mean]", "chunked", _projection,
          partial(jaxops.linear_cross_entropy, reduction="mean"),
          lambda *args: stock_linear_loss(*args).mean(), 2,
@@ -211,3 +236,7 @@ CASES = [
          stock_linear_loss, 2, {"lax.map": _checkpointed_chunks}),
 ]
 # fmt: on
+
+_COVERED = {case.name.partition("[")[0] for case in _OWN_SHAPES}
+_ROWS = [_from_row(op) for op in OPS if op.has_rule and op.raced and op.name not in _COVERED]
+CASES = _OWN_SHAPES + [replace(c, stock=_STRONGER.get(c.name, c.stock)) for c in _ROWS]

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from benchmarks.results import Run
+from benchmarks.results import BEST, Run
 
 _PANELS = {
-    "stock JAX, float32": (("stock",), "float32"),
-    "stock JAX, bfloat16": (("stock",), "bfloat16"),
+    "stock JAX, float32": ((BEST,), "float32"),
+    "stock JAX, bfloat16": ((BEST,), "bfloat16"),
     "PyTorch, float32": (("PyTorch", "torch.compile"), "float32"),
 }
 _STYLES = (("#0072B2", "o"), ("#D55E00", "x"), ("#009E73", "^"))
@@ -17,7 +17,7 @@ _TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 
 
 def chart(runs: Sequence[Run]) -> Figure:
-    cases, size = runs[0].cases(), runs[0].record["races"][-1]["size"]
+    cases, size = runs[0].cases(), runs[0].size
     figure = Figure((11, 1.6 + 0.2 * len(cases)), layout="constrained")
     panels = figure.subplots(1, len(_PANELS), sharey=True)
     for axes, (title, (entrants, dtype)) in zip(panels, _PANELS.items(), strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.cases import Function
+from benchmarks.cases import Case, Function
 from benchmarks.entrant import Entrant, Problem
 
 
@@ -35,14 +35,14 @@ def _residual_bytes(fun: Function, problem: Problem) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in kept.values())
 
 
-def _ready(fun: Function, *args: Any) -> Any:
+def ready(fun: Function, *args: Any) -> Any:
     return jax.block_until_ready(fun(*args))
 
 
 def _calls(forward: Function, both: Function, g: Any, args: list[Any]) -> dict[str, Function]:
     return {
-        "forward": partial(_ready, jax.jit(forward), *args),
-        "vjp": partial(_ready, jax.jit(both), g, *args),
+        "forward": partial(ready, jax.jit(forward), *args),
+        "vjp": partial(ready, jax.jit(both), g, *args),
     }
 
 
@@ -67,12 +67,13 @@ def compile_seconds(fun: Function, problem: Problem) -> float:
     return time.perf_counter() - start
 
 
-def stock_in_float32(problem: Problem) -> Entrant | None:
+def widened(case: Case, *args: Any) -> Any:
     """Stock JAX on widened inputs, with a result of the same dtype as ours."""
-    if problem.dtype == "float32":
-        return None
-    dtype = jax.eval_shape(problem.case.ours, *problem.args).dtype
-    return jitted(lambda *args: problem.case.stock(*cast(args, "float32")).astype(dtype), problem)
+    return case.stock(*cast(args, "float32")).astype(jax.eval_shape(case.ours, *args).dtype)
+
+
+def stock_in_float32(problem: Problem) -> Entrant | None:
+    return None if problem.dtype == "float32" else jitted(partial(widened, problem.case), problem)
 
 
 def roofline(problem: Problem) -> Entrant | None:

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from benchmarks import jax_entrants
-from benchmarks.cases import SIDES, Case
+from benchmarks.cases import SIZES, Case
 from benchmarks.entrant import Entrant, Problem
-from benchmarks.jax_entrants import cast, compile_seconds, jitted, value_and_vjp
+from benchmarks.jax_entrants import cast, compile_seconds, jitted, ready, value_and_vjp
 
 #: The largest relative error, in the 2-norm of each result, that counts as right.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2}
@@ -50,15 +50,17 @@ ENTRANTS: dict[str, Callable[[Problem], Entrant | None]] = {
 def pose(case: Case, size: str, dtype: str) -> Problem:
     """Seeded arguments and a random cotangent."""
     rng = np.random.default_rng(0)
-    args = cast(case.inputs(rng, SIDES[size]), dtype)
+    args = cast(case.inputs(rng, SIZES[size]), dtype)
     g = np.asarray(rng.standard_normal(jax.eval_shape(case.stock, *args).shape, np.float32))
     return Problem(case, dtype, args, cast(g, dtype))
 
 
 def _in_float64(problem: Problem) -> list[Any]:
-    with jax.enable_x64(True):
-        both = jax.jit(partial(value_and_vjp, problem.case.stock, problem.case.learned))
-        found = both(*cast((problem.cotangent, *problem.args), "float64"))
+    """The truth, from the CPU: a TPU has no float64."""
+    case, arrays = problem.case, jax.device_get((problem.cotangent, *problem.args))
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        both = jax.jit(partial(value_and_vjp, case.exact or case.stock, case.learned))
+        found = both(*cast(arrays, "float64"))
         return [np.asarray(x) for x in jax.tree.leaves(found)]
 
 
@@ -107,6 +109,8 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
     """The figures of each entrant. A wrong peer is marked; a wrong jaxops stops the run."""
     exact, entrants = _in_float64(problem), {}
     figures: dict[str, dict[str, Any]] = {}
+    # Products are timed at the device's default precision, which may be too coarse to check.
+    precision = "highest" if problem.case.group in ("chunked", "step") else None
     for name in names:
         try:
             entrant = ENTRANTS[name](problem)
@@ -117,7 +121,8 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
             continue
         entrants[name], figures[name] = entrant, dict(entrant.facts)
         if entrant.results is not None:
-            error = relative_error(entrant.results(), exact)
+            with jax.default_matmul_precision(precision):
+                error = relative_error(entrant.results(), exact)
             right = error <= TOLERANCES[problem.dtype]
             figures[name] |= {"error": error if np.isfinite(error) else None, "right": right}
             if name == "jaxops" and not right:
@@ -142,7 +147,7 @@ def overheads(case: Case, size: str, rounds: int) -> dict[str, dict[str, float]]
     ]
     found = {"compile": {name: min(times[name] for times in compiles) for name in forms}}
     if case.group != "step":
-        calls = {name: partial(fun, *tiny) for name, fun in forms.items()}
-        calls["jax.nn.sigmoid"] = partial(jax.nn.sigmoid, tiny[0])
+        calls = {name: partial(ready, fun, *tiny) for name, fun in forms.items()}
+        calls["jax.nn.sigmoid"] = partial(ready, jax.nn.sigmoid, tiny[0])
         found["eager"] = median_seconds(calls, 3 * rounds)
     return found

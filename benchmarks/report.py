@@ -14,7 +14,7 @@ _NONE = "–"
 _Column = Callable[[Run, str], str]
 
 
-def _number(x: float | None) -> str:
+def number(x: float | None) -> str:
     if x is None:
         return _NONE
     return f"{x:.0f}" if x >= 100 or x == 0 else f"{x:.1f}" if x >= 10 else f"{x:.2f}"
@@ -42,7 +42,7 @@ def _ratio(entrant: str, dtype: str, size: str, figure: str, run: Run, case: str
     figures = run.figures(case, entrant, dtype, size)
     if figures.get("missing"):
         return "missing"
-    return _number(run.ratio(case, entrant, dtype, size, figure)) + "†" * (
+    return number(run.ratio(case, entrant, dtype, size, figure)) + "†" * (
         not figures.get("right", 1)
     )
 
@@ -50,15 +50,30 @@ def _ratio(entrant: str, dtype: str, size: str, figure: str, run: Run, case: str
 def _amount(entrant: str, dtype: str, size: str, figure: str, run: Run, case: str) -> str:
     amount = run.figures(case, entrant, dtype, size).get(figure)
     if amount is None or figure == "vjp":
-        return _number(amount and amount * 1e3)
-    return f"{amount / 2**20:.0f}"
+        return number(amount and amount * 1e3)
+    return f"{amount / 2**20:.0f}" if figure.endswith("bytes") else f"{amount:g}"
+
+
+def _error(entrant: str, size: str, run: Run, case: str) -> str:
+    error = run.figures(case, entrant, "float32", size).get("error")
+    return f"{error:.0e}" if error and case in run.cases("chunked") else _NONE
 
 
 def _outcome(outcome: Outcome) -> str:
     if outcome.figure is None or outcome.met:
-        return _number(outcome.figure)
+        return number(outcome.figure)
     cases = ", ".join(f"`{case}`" for case in outcome.short)
-    return f"**{_number(outcome.figure)}, missed**" + (f" by {cases}" if cases else "")
+    return f"**{number(outcome.figure)}, missed**" + (f" by {cases}" if cases else "")
+
+
+def _estimates(runs: Sequence[Run], dtype: str, size: str) -> Iterator[tuple[str, str]]:
+    columns: dict[str, _Column] = {"ms": partial(_amount, "jaxops", dtype, size, "vjp")}
+    for entrant in ("stock", "stock in float32", "lax.map"):
+        columns[entrant] = partial(_ratio, entrant, dtype, size, "vjp")
+    for title, figure in (("kernels", "kernels"), ("MiB", "temporary_bytes"), ("lines", "lines")):
+        for entrant in ("jaxops", "stock"):
+            columns[f"{title}, {entrant}"] = partial(_amount, entrant, dtype, size, figure)
+    yield f"Estimated speed-ups at {size} elements in {dtype}", _by_case(runs, columns)
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
@@ -68,12 +83,18 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
 
     races = runs[0].record["races"]
     sizes, dtypes = (list({race[key]: 0 for race in races}) for key in ("size", "dtype"))
+    if runs[0].target:
+        yield from _estimates(runs, dtypes[0], sizes[0])
+        return
     for size in reversed(sizes):
         for dtype in dtypes:
             columns: dict[str, _Column] = {"ms": partial(_amount, "jaxops", dtype, size, "vjp")}
             columns |= {e: partial(_ratio, e, dtype, size, "vjp") for e in list(ENTRANTS)[1:]}
             columns["stock, forward"] = partial(_ratio, "stock", dtype, size, "forward")
             yield f"Speed at {size} elements in {dtype}", _by_case(runs, columns)
+
+    columns = {e: partial(_error, e, sizes[-1]) for e in ("jaxops", "stock")}
+    yield "Relative error of the chunked ops in float32", _by_case(runs, columns)
 
     for dtype in dtypes:
         columns = {
@@ -84,7 +105,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
         yield f"MiB of memory at {sizes[-1]} elements in {dtype}", _by_case(runs, columns)
 
     def overhead(kind: str, over: str | None, unit: float = 1) -> _Column:
-        return lambda run, case: _number((x := run.overhead(case, kind, over)) and x * unit)
+        return lambda run, case: number((x := run.overhead(case, kind, over)) and x * unit)
 
     columns = {
         "compile, s": overhead("compile", None),
@@ -96,7 +117,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
     yield "Compile time and eager calls", _by_case(runs, columns)
 
     def mebibytes(rows: Sequence[dict[str, float]], name: str) -> str:
-        return " / ".join(dict.fromkeys(_number(row[name] and row[name] / 2**20) for row in rows))
+        return " / ".join(dict.fromkeys(number(row[name] and row[name] / 2**20) for row in rows))
 
     rows = (
         [f"`{same[0]['case']}`", f"{same[0]['tokens']:,}", f"{same[0]['classes']:,}"]
@@ -107,15 +128,24 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
     yield "MiB of temporaries as tokens and vocabulary grow", _table(header, rows)
 
 
-def tables(runs: Sequence[Run]) -> str:
-    machines = "".join(
+def machines(runs: Sequence[Run]) -> str:
+    return "".join(
         f"- {run.record['device']}; Python {run.record['python']}; "
         + ", ".join(f"{name} {version}" for name, version in run.record["versions"].items())
         + "\n"
         for run in runs
     )
+
+
+def tables(runs: Sequence[Run]) -> str:
+    """Measured runs share their tables, and each accelerator's estimates have their own."""
+    groups = [[run for run in runs if not run.target], *([run] for run in runs if run.target)]
+    return "\n".join(map(_tables, filter(None, groups)))
+
+
+def _tables(runs: Sequence[Run]) -> str:
     filled = [(title, table) for title, table in _sections(runs) if table.count("\n") > 2]
-    return machines + "".join(f"\n### {title}\n\n{table}" for title, table in filled)
+    return machines(runs) + "".join(f"\n### {title}\n\n{table}" for title, table in filled)
 
 
 def write(text: str, file: Path) -> None:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+#: The better of stock JAX in the dtype of the run and stock JAX cast to float32.
+BEST = "best stock"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -10,7 +13,17 @@ class Run:
 
     @property
     def label(self) -> str:
-        return f"JAX {self.record['versions']['jax']}"
+        return self.record["device"] if self.target else f"JAX {self.record['versions']['jax']}"
+
+    @property
+    def target(self) -> str | None:
+        """The accelerator, if the figures are a compiler's estimates."""
+        return self.record.get("target")
+
+    @property
+    def size(self) -> str:
+        """The largest size that was raced."""
+        return self.record["races"][-1]["size"]
 
     def cases(self, *groups: str) -> list[str]:
         """The cases that were raced, in order; only those of `groups`, if any are given."""
@@ -27,12 +40,16 @@ class Run:
     def ratio(
         self,
         case: str,
-        entrant: str = "stock",
+        entrant: str = BEST,
         dtype: str = "float32",
-        size: str = "16M",
+        size: str | None = None,
         figure: str = "vjp",
     ) -> float | None:
         """The entrant's figure over that of jaxops, so that above 1 jaxops is ahead."""
+        if entrant == BEST:
+            both = (self.ratio(case, e, dtype, size, figure) for e in ("stock", "stock in float32"))
+            return min((ratio for ratio in both if ratio is not None), default=None)
+        size = size or self.size
         theirs, ours = (self.figures(case, e, dtype, size).get(figure) for e in (entrant, "jaxops"))
         return theirs / ours if theirs is not None and ours else None
 

@@ -1,4 +1,7 @@
-"""The temporary memory of `linear_cross_entropy` as tokens and vocabulary grow. Nothing is run."""
+"""The temporary memory of `linear_cross_entropy` as tokens and vocabulary grow.
+
+It is compiled for the CPU and never run. A GPU would tune the largest, of 50 GB, by running it.
+"""
 
 from functools import partial
 from typing import Any
@@ -21,7 +24,9 @@ def scaling(case: Case) -> list[dict[str, Any]]:
         row = {"case": case.name, "tokens": tokens, "classes": classes}
         for name, fun in (("jaxops", case.ours), ("stock", case.stock)):
             step = jax.jit(partial(value_and_vjp, fun, case.learned))
-            analysis = step.lower(jax.eval_shape(fun, *args), *args).compile().memory_analysis()
+            with jax.default_device(jax.devices("cpu")[0]):
+                compiled = step.lower(jax.eval_shape(fun, *args), *args).compile()
+            analysis = compiled.memory_analysis()
             row[name] = analysis and analysis.temp_size_in_bytes
         rows.append(row)
     return rows

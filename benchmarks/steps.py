@@ -10,10 +10,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import jaxops
-from benchmarks.cases import Case, flax_batch_norm, stock_linear_loss
+from benchmarks.cases import Case, Size, flax_batch_norm, gram_distances, stock_linear_loss
 
 _HEADS = 4
 
@@ -22,8 +21,9 @@ def _dense(rng: np.random.Generator, *shape: int) -> Any:
     return rng.standard_normal(shape) / np.prod(shape[:-1]) ** 0.5
 
 
-def _convnet_inputs(rng: np.random.Generator, side: int) -> list[Any]:
+def _convnet_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
     """Three layers of 32 channels, on 64 images of 32 × 32 at the largest size."""
+    side = size[1]
     count = max(2, side // 64)
     layers = [(_dense(rng, 3, 3, n, 32), np.ones(32), np.zeros(32)) for n in (3, 32, 32)]
     images, labels = rng.standard_normal((count, 32, 32, 3)), rng.integers(10, size=count)
@@ -44,8 +44,9 @@ def _convnet(ours: bool, params: Any, x: Any, labels: Any) -> Any:
     return stock_linear_loss(x.mean((1, 2)), head, labels).mean()
 
 
-def _metric_inputs(rng: np.random.Generator, side: int) -> list[Any]:
+def _metric_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
     """A contrastive loss on all pairs of 1024 embeddings of 128 at the largest size."""
+    side = size[1]
     count = side // 4
     params = (_dense(rng, 64, 256), _dense(rng, 256, 128))
     return [params, rng.standard_normal((count, 64)), rng.integers(10, size=count)]
@@ -58,13 +59,14 @@ def _metric(ours: bool, params: Any, x: Any, labels: Any) -> Any:
     else:
         x = jax.nn.silu(x @ params[0]) @ params[1]
         x = x / jnp.linalg.norm(x, axis=-1, keepdims=True)
-        distances = optax.safe_norm(x[:, None] - x, 0.0, axis=-1)
+        distances = gram_distances(x, x)
         push = jax.nn.relu(1.5 - distances)
     return jnp.where(labels[:, None] == labels, distances**2, push**2).mean()
 
 
-def _transformer_inputs(rng: np.random.Generator, side: int) -> list[Any]:
+def _transformer_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
     """Two blocks of width 256, 32 × 128 tokens and 32,768 classes at the largest size."""
+    side = size[1]
     width, classes, length = max(8, side // 16), 8 * side, min(side, 128)
     shapes = [(width, 3 * width), (width, width), (width, 2 * width), (width, 2 * width)]
     blocks = [

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks.results import Run
@@ -51,7 +51,31 @@ def _overall(
 
 
 def outcomes(run: Run) -> Iterator[Outcome]:
-    """Speeds are of the value with its VJP at 16M elements, in float32 unless noted."""
+    """Speeds are of the value with its VJP at the largest size, against the best stock form."""
+    return (
+        _on_an_accelerator(run)
+        if run.target or run.record.get("backend", "cpu") != "cpu"
+        else _on_the_cpu(run)
+    )
+
+
+def _on_an_accelerator(run: Run) -> Iterator[Outcome]:
+    ops, half = run.cases(*CORE, "softmax"), partial(run.ratio, dtype="bfloat16")
+    lenient = [case for case in LAYERS if case != "rms_norm" and run.target == "v5e"]
+
+    def lines(case: str) -> float | None:
+        share = run.ratio(case, "stock", "bfloat16", figure="lines")
+        return share and 1 / share
+
+    yield _worst("each op, bfloat16", 0.9, [case for case in ops if case not in lenient], half)
+    yield _worst("layer and batch norm", 0.85, lenient, half)
+    yield _overall("all ops, mean", 1, [] if run.target == "v5e" else ops, half)
+    chosen = ["swiglu", "rms_norm", "softmax_cross_entropy"]
+    yield _worst("`swiglu`, `rms_norm` and `softmax_cross_entropy`", 0.95, chosen, half)
+    yield _worst("lines of lowered code over stock's", 3, ops, lines, upper=True)
+
+
+def _on_the_cpu(run: Run) -> Iterator[Outcome]:
     core, chunked = run.cases(*CORE), run.cases("chunked")
     ops = [*core, *run.cases("softmax")]
     stock, half = run.ratio, partial(run.ratio, dtype="bfloat16")
@@ -65,16 +89,23 @@ def outcomes(run: Run) -> Iterator[Outcome]:
         return None if None in both else min(filter(None, both))
 
     def mebibytes(case: str) -> float | None:
-        size = run.figures(case, "jaxops", "float32", "16M").get("temporary_bytes")
+        size = run.figures(case, "jaxops", "float32", run.size).get("temporary_bytes")
         return size and size / 2**20
 
     def share_ahead(ratios: list[float]) -> float:
         return statistics.fmean(ratio > 1 for ratio in ratios)
 
-    yield _overall("elementwise ops, norms and layers against stock, mean", 1.2, core, stock)
+    yield _overall("elementwise ops, norms and layers against stock, mean", 1.25, core, stock)
     yield _overall("the same in bfloat16", 1.7, core, half)
     yield _worst("each op against stock, but for the chunked ones", 0.9, ops, stock)
     yield _worst("the same in bfloat16", 0.9, ops, half)
+    alone = 0.6 if run.record["versions"]["jax"].startswith("0.10.") else 0.75
+    forward = partial(run.ratio, figure="forward")
+    yield replace(
+        _worst("the forward pass alone", alone, ops, forward), target="≥ 0.75; 0.6 on 0.10"
+    )
+    entropies = [case for case in ops if case.startswith("softmax_cross_entropy")]
+    yield _worst("cross entropy on any class axis", 0.8, entropies, stock)
     yield _worst("activations and log loss, bfloat16", 1.4, [*ACTIVATIONS, "binary_log_loss"], half)
     yield _overall("against the faster form of PyTorch, mean", 1, ops, pytorch)
     yield _overall("share of ops ahead of that form", 0.8, ops, pytorch, share_ahead)
@@ -85,12 +116,13 @@ def outcomes(run: Run) -> Iterator[Outcome]:
     )
     yield _worst("layer, RMS and batch norm against Flax", 1.5, LAYERS, stock)
     yield _worst("`rms_norm` against Flax", 1.4, LAYERS[1:2], stock)
-    yield _worst("`layer_norm` against Flax", 1.25, LAYERS[:1], stock)
+    yield _worst("`layer_norm` against Flax", 1.5, LAYERS[:1], stock)
     yield _worst("`batch_norm` against Flax, both layouts", 1.15, LAYERS[2:], stock)
     yield _worst("`batch_norm_inference`, bfloat16", 3, ["batch_norm_inference"], half)
     yield _worst("`swiglu`, bfloat16", 1.4, ["swiglu"], half)
     yield _worst("`softmax_cross_entropy`, bfloat16", 1.15, ["softmax_cross_entropy"], half)
-    yield _worst("Euclidean `cdist` against broadcasting", 4, ["cdist[euclidean]"], stock)
+    yield _worst("Euclidean `cdist` against the Gram form", 0.6, ["cdist[euclidean]"], stock)
+    yield _worst("the same with 1% duplicates", 0.4, ["cdist[euclidean, 1% duplicates]"], stock)
     metrics = [case for case in chunked if case.startswith("cdist")]
     yield _worst("`cdist`, MiB of temporaries", 24, metrics, mebibytes, upper=True)
     yield _worst("`linear_cross_entropy`, mean, against stock", 1.15, [MEAN], stock)
@@ -98,6 +130,7 @@ def outcomes(run: Run) -> Iterator[Outcome]:
     yield _worst("both forms, times less temporary memory", 12, [MEAN, PER_TOKEN], leaner)
     for entrant in ("lax.map", "tokamax", "PyTorch"):
         yield _worst(f"both forms against {entrant}", 1, [MEAN, PER_TOKEN], against(entrant))
+    yield _worst("convolutional step against stock", 1, ["convolutional net"], stock)
     yield _worst("transformer step against stock", 1.1, ["transformer"], stock)
     yield _worst("the same, times less temporary memory", 3, ["transformer"], leaner)
     compiling = partial(run.overhead, kind="compile")

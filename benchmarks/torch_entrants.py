@@ -62,8 +62,7 @@ FORMS: dict[str, Function] = {
     "softmax_kl_divergence": lambda p, q: F.kl_div(
         F.log_softmax(q, -1), F.log_softmax(p, -1), reduction="none", log_target=True).sum(-1),
     "softmax_cross_entropy": partial(F.cross_entropy, reduction="none"),
-    # The default mode takes the Gram matrix, which is faster and loses close pairs.
-    "cdist[euclidean]": partial(torch.cdist, compute_mode="donot_use_mm_for_euclid_dist"),
+    "cdist[euclidean]": torch.cdist,
     "cdist[cityblock]": partial(torch.cdist, p=1),
     "linear_cross_entropy[mean]": partial(_linear_loss, "mean"),
     "linear_cross_entropy[per token]": partial(_linear_loss, "none"),
@@ -88,6 +87,10 @@ def entrant(problem: Problem, *, compiled: bool) -> Entrant | None:
     case = problem.case
     if case.name not in FORMS or (compiled and case.group == "chunked"):
         return None
+    if case.name.startswith("linear") and not hasattr(F, "linear_cross_entropy"):
+        raise ImportError("this PyTorch has no linear_cross_entropy")
+    if jax.default_backend() != "cpu" and not torch.cuda.is_available():
+        raise ImportError("this PyTorch does not run on the device that JAX uses")
     fun, args, g = FORMS[case.name], list(map(_tensor, problem.args)), _tensor(problem.cotangent)
     transposed = case.name.startswith("linear")  # PyTorch stores the kernel the other way round
     if transposed:

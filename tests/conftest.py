@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 # The suite's time goes into tracing and compiling thousands of tiny programs.
 os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share one GPU
 gc.set_threshold(200_000)
 
 jax.config.update("jax_num_cpu_devices", 4)

@@ -5,7 +5,10 @@ import jax
 import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
+import pytest
 from jax.sharding import AxisType
+
+from benchmarks.table import OPS, cotangent
 
 inf, nan = np.inf, np.nan
 
@@ -33,12 +36,6 @@ def close(actual, expected, rtol=2e-5, atol=2e-6):
 
 def equal(actual, expected):
     close(actual, expected, 0, 0)
-
-
-def cotangent(y):
-    """Fixed, uneven weights that every float dtype holds exactly, none of them zero."""
-    steps = jnp.arange(y.size).reshape(y.shape) * 7 % 11
-    return jnp.zeros_like(y) + ((steps.astype(jnp.float32) - 4.5) / 4).astype(y.dtype)
 
 
 def pull(fun, *args, g=None):
@@ -98,3 +95,8 @@ def temporaries(fun, *args):
 
 def recorded(system):
     return json.loads((Path(__file__).parent / "data" / f"{system}.json").read_text())
+
+
+def for_each(condition=lambda op: True):
+    """Runs a test on each row that meets the condition."""
+    return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)

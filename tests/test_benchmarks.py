@@ -10,10 +10,12 @@ import jaxops
 from benchmarks import report
 from benchmarks.cases import CASES
 from benchmarks.chart import chart
+from benchmarks.hlo_cost import cost
 from benchmarks.race import pose, race
 from benchmarks.results import Run
+from benchmarks.summary import summary
+from benchmarks.table import OPS
 from benchmarks.targets import outcomes
-from tests.table import OPS
 
 SIGMOID = next(case for case in CASES if case.name == "sigmoid")
 
@@ -71,3 +73,32 @@ def test_new_tables_replace_only_the_old_ones(tmp_path):
     assert text.endswith("Method\n")
     assert "new figures" in text
     assert "old" not in text
+
+
+def test_the_baseline_is_the_better_stock_form(run):
+    run.record["races"][0]["entrants"]["stock in float32"] = {"vjp": 0.02}
+    assert run.ratio("elu") == 2
+    assert "| measured, float32 | 1.00 | `elu` 2 | `sqrt` 0.5 | 0 |" in summary([run])
+
+
+_PROGRAM = """
+%add (x: f32[1000000]) -> f32[1000000] {
+  %x = f32[1000000]{0} parameter(0)
+  ROOT %y = f32[1000000]{0} add(%x, %x)
+}
+
+%body (s: f32[1000000]) -> f32[1000000] {
+  %s = f32[1000000]{0} parameter(0)
+  ROOT %t = f32[1000000]{0} fusion(%s), calls=%add, backend_config={"estimated_cycles":"1500"}
+}
+
+ENTRY %main (a: f32[1000000]) -> f32[1000000] {
+  %a = f32[1000000]{0} parameter(0)
+  ROOT %w = f32[1000000]{0} while(%a), body=%body, backend_config={"known_trip_count":{"n":"10"}}
+}
+"""
+
+
+def test_an_estimate_counts_each_turn_of_a_loop():
+    assert cost(_PROGRAM, "gpu") == (pytest.approx(10 * (8e6 / 3e12 + 3e-6)), 10)
+    assert cost(_PROGRAM, "tpu") == (pytest.approx(10 * 1e-6), 10)

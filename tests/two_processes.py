@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from benchmarks.table import linear_loss
 from tests.helpers import close, mesh, normal
-from tests.table import linear_loss
 
 
 def main(address, rank):

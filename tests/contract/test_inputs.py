@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, pull, run
-from tests.table import for_each, shape
+from benchmarks.table import shape
+from tests.helpers import close, equal, for_each, pull, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

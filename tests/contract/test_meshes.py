@@ -6,8 +6,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.helpers import close, mesh, run
-from tests.table import for_each
+from tests.helpers import close, for_each, mesh, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -9,8 +9,8 @@ import pytest
 from jax import export
 
 import jaxops
-from tests.helpers import close, cotangent, f64, pull, run
-from tests.table import OPS, SIZES, for_each, shape
+from benchmarks.table import OPS, SIZES, cotangent, shape
+from tests.helpers import close, f64, for_each, pull, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

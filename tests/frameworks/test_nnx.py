@@ -5,8 +5,7 @@ import pytest
 
 import jaxops
 from tests.frameworks.training import check_training, mean_loss
-from tests.helpers import close
-from tests.table import for_each
+from tests.helpers import close, for_each
 
 # Flax 0.12.12 imports a private name that JAX 0.12.2 no longer has.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)

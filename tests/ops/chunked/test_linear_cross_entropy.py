@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy, softmax_cross_entropy
 from tests.helpers import close, inf, normal, pull, run, run_in_float64, temporaries
-from tests.table import linear_loss
 
 for_each_form = pytest.mark.parametrize("reduction", ["none", "sum"])
 

@@ -11,9 +11,9 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy
 from tests.helpers import close, mesh, nan, normal, pull, run
-from tests.table import linear_loss
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

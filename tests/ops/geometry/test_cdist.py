@@ -7,6 +7,7 @@ import pytest
 from scipy.spatial import distance
 
 import jaxops
+from jaxops._src.ops.geometry import pairs_gram
 from tests.helpers import close, equal, f64, normal, pull, run, run_in_float64, temporaries
 
 METRICS = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
@@ -95,6 +96,14 @@ def test_one_set_against_itself(rng, metric):
     close(run(partial(jaxops.cdist, metric=metric), a), expected, 1e-4, 2e-5)
 
 
+@for_each_metric
+def test_self_distances_are_exactly_symmetric(rng, metric):
+    points = normal(rng, 40, 70)
+    points[5] = points[9] + 1e-3
+    y = jaxops.cdist(points, metric=metric)
+    equal((y, np.diag(y)), (y.T, np.zeros(40)))
+
+
 def test_points_without_features():
     equal(run(jaxops.cdist, np.ones((2, 0), np.float32))[0], np.zeros((2, 2)))
 
@@ -109,3 +118,59 @@ def test_memory_does_not_grow_with_pairs_times_features(metric):
 def test_a_vector_is_not_a_set_of_points():
     with pytest.raises(ValueError, match=r"cdist: `a` must have shape \(..., points, features\)"):
         jaxops.cdist([1.0, 2.0])
+
+
+def _check(metric, a, b):
+    y, *grads = run(partial(jaxops.cdist, metric=metric), a, b)
+    close(y, distance.cdist(f64(a), f64(b), metric), 1e-5, 1e-6 * (metric == "cosine"))
+    for found, right in zip(
+        grads, run_in_float64(partial(_by_broadcasting, metric), a, b)[1:], strict=True
+    ):
+        close(found, right, 0, 1e-3 * np.abs(right).max())
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
+@pytest.mark.parametrize("partners", [1, 4, 5])
+def test_a_few_close_pairs_among_distant_ones(rng, metric, partners):
+    a, b = normal(rng, 20, 300) + 50, normal(rng, 30, 300) + 50
+    b[-partners:] = (
+        a[3] + normal(rng, partners, 300) * np.float32(np.logspace(-4, -2, partners))[:, None]
+    )
+    b[0] = a[0]
+    _check(metric, a, b)
+
+
+@pytest.mark.parametrize("features", [2, 64, 512, 8192])
+@pytest.mark.parametrize("constant", [False, True])
+def test_the_products_vouch_only_for_what_they_get_right(rng, features, constant):
+    """Constant coordinates all round the same way, which is the worst case of a long sum."""
+    a, noise = rng.standard_normal((2, 200, 1 if constant else features)) * np.ones(features)
+    a, b = np.float32(a + 3), np.float32(a + 3 + noise * np.logspace(-4, 0, 200)[:, None])
+    squares, step, right = jax.jit(pairs_gram.squared_distances)(a, b)
+    close(
+        f64(squares * step**2)[right], distance.cdist(f64(a), f64(b), "sqeuclidean")[right], 2e-5, 0
+    )
+    assert 0.5 < right.mean() < 1 or (constant and features == 8192)
+
+
+@pytest.mark.parametrize("metric", METRICS[:3])
+def test_as_many_features_as_an_image_has(metric):
+    a = np.float32([[0] * 150_528, [0.9] * 150_528])
+    for b in (a[1:], np.repeat(a, 5, axis=0)):  # few close pairs, and many
+        close(jaxops.cdist(a, b, metric=metric), distance.cdist(f64(a), f64(b), metric), 1e-5, 0)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_placeholder_touches_only_its_own_distances(metric):
+    points = np.float32([[1, 0], [4, 4], [np.finfo(np.float32).max] * 2])
+    found = run(lambda x: jaxops.cdist(x, metric=metric)[:2, :2], points)
+    close(found, run_in_float64(lambda x: _by_broadcasting(metric, x[:2], x[:2]), points))
+    close(jaxops.cdist([[0, 0], points[2]], [[3, 4]])[0], [5])
+
+
+def test_batches_of_queries_do_not_copy_the_set_that_they_share():
+    def needed(*queries):
+        shapes = (jax.ShapeDtypeStruct((*n, 512), np.float32) for n in (queries, (8192,)))
+        return temporaries(partial(pull, jaxops.cdist), *shapes)
+
+    assert needed(256, 4) <= 1.02 * needed(1024)

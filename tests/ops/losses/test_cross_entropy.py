@@ -9,6 +9,7 @@ import pytest
 from scipy import special
 
 import jaxops
+from benchmarks.table import cross_entropy
 from jaxops import softmax_cross_entropy
 from tests.helpers import (
     close,
@@ -19,7 +20,6 @@ from tests.helpers import (
     recorded,
     run,
 )
-from tests.table import cross_entropy
 
 LOG2 = np.log(2)
 

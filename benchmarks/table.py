@@ -1,4 +1,4 @@
-"""The table of ops that drives the contract tests. Adding an op means adding a row."""
+"""The table of ops that drives the benchmark and the contract tests. A new op is a new row."""
 
 import functools
 import zlib
@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 
 import jaxops
-from tests.helpers import run_in_float64
 
 SIZES = {"b": 8, "f": 6, "m": 3, "v": 10}  # batch, features, other points, vocabulary
 DOMAINS = {
@@ -51,10 +49,23 @@ class Op:
     #: Calls the op, if keywords will not do or the result is not one array.
     call: Callable | None = None
     variant: str = ""
+    #: Whether the benchmark races this variant.
+    raced: bool = True
 
     @property
     def id(self):
         return f"{self.name}-{self.variant}" if self.variant else self.name
+
+    @functools.cached_property
+    def expected(self):
+        """The reference's value and gradients on `inputs()` under `cotangent`, in float64."""
+
+        def both(args):
+            y, vjp = jax.vjp(self.stock, args)
+            return y, *vjp(cotangent(y))
+
+        with jax.enable_x64(True):
+            return jax.tree.map(np.asarray, jax.jit(both)(self.inputs(np.float64)))
 
     @property
     def data(self):
@@ -71,10 +82,8 @@ class Op:
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), seed])
         found = {}
         for i, name in enumerate(self.args):
-            x = DOMAINS[self.domain(name)](rng, shape(self.axes(name), **sizes))
-            # Odd steps for the data, even ones for the rest: nothing sits on a kink.
-            steps = np.floor(np.clip(x, -3.9, 3.9) * 16) * 4 + (2 if i else 1)
-            found[name] = np.asarray(steps / 64).astype(dtype)
+            x = draw(rng, shape(self.axes(name), **sizes), self.domain(name), first=i == 0)
+            found[name] = x.astype(dtype)
         return found
 
     def _with_labels(self, args):
@@ -91,10 +100,17 @@ class Op:
     def stock(self, args):
         return self.reference(**self._with_labels(args))
 
-    @functools.cached_property
-    def expected(self):
-        """The reference's value and gradients on `inputs()`, in float64."""
-        return run_in_float64(self.stock, self.inputs())
+
+def draw(rng, shape, domain="real", *, first=True):
+    """Odd multiples of 1/64 for an op's first argument, and even ones else: none is on a kink."""
+    steps = np.floor(np.clip(DOMAINS[domain](rng, shape), -3.9, 3.9) * 16) * 4 + (1 if first else 2)
+    return np.asarray(steps / 64)
+
+
+def cotangent(y):
+    """Fixed, uneven weights that every float dtype holds exactly, none of them zero."""
+    steps = jnp.arange(y.size).reshape(y.shape) * 7 % 11
+    return jnp.zeros_like(y) + ((steps.astype(jnp.float32) - 4.5) / 4).astype(y.dtype)
 
 
 def shape(axes, **sizes):
@@ -183,7 +199,14 @@ by_class = functools.partial(Op, out="b", mask="b", wide=True, largest=1e17)
 
 def _sigmoid_loss(kind, reference, domain="unit"):
     args = {"logits": "bf", "targets": f"bf {domain}"}
-    return loss("sigmoid_loss", args, reference, options={"loss": kind}, variant=kind)
+    return loss(
+        "sigmoid_loss",
+        args,
+        reference,
+        options={"loss": kind},
+        variant=kind,
+        raced=kind == "squared_error",
+    )
 
 
 def _cdist(metric, reference):
@@ -268,10 +291,10 @@ OPS = [
     by_class("softmax_kl_divergence", {"p_logits": "bv", "q_logits": "bv"}, _kl, largest=1e38),
     by_class("softmax_cross_entropy", {"logits": "bv"}, cross_entropy, labels=True, largest=3e38),
     by_class("softmax_cross_entropy", {"logits": "bv", "class_weights": "v positive", **PENALTIES},
-             cross_entropy, labels=True, variant="options"),
+             cross_entropy, labels=True, variant="options", raced=False),
     by_class("softmax_cross_entropy",
              {"logits": "bv", "labels": "bv unit", "class_weights": "v positive", **PENALTIES},
-             cross_entropy, variant="soft"),
+             cross_entropy, variant="soft", raced=False),
     by_class("linear_cross_entropy", PROJECTION, linear_loss, labels=True,
              options={"chunk_size": 3}, variant="per_token"),
     by_class("linear_cross_entropy", PROJECTION, lambda **args: linear_loss(**args).mean(),
@@ -281,8 +304,3 @@ OPS = [
 
 #: Exports that have no gradient or are not ops. They are tested in files of their own.
 NOT_DIFFERENTIABLE = {"BatchStats", "broadcast_dynamic_shape", "forward_mode"}
-
-
-def for_each(condition=lambda op: True):
-    """Runs a test on each row that meets the condition."""
-    return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)

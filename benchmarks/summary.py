@@ -1,0 +1,59 @@
+"""The manual's figures: where jaxops is faster than the best stock form, and where it is slower."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from benchmarks.report import machines, number
+from benchmarks.results import BEST, Run
+
+_FASTER, _SLOWER = 1.2, 0.85  # between these, a ratio is within the noise of a tie
+_OPS = ("elementwise", "norm", "layer", "softmax")
+
+
+def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, Sequence[Run], str, str]]:
+    if measured := [run for run in runs if not run.target]:
+        yield "measured, float32", measured, "float32", "vjp"
+        yield "measured, bfloat16", measured, "bfloat16", "vjp"
+        yield "measured, float32, value alone", measured, "float32", "forward"
+    yield from ((run.label, [run], "bfloat16", "vjp") for run in runs if run.target)
+
+
+def _verdicts(runs: Sequence[Run], dtype: str, figure: str) -> list[str]:
+    ratios = {
+        c: [r.ratio(c, BEST, dtype, None, figure) for r in runs] for c in runs[0].cases(*_OPS)
+    }
+    ratios = {case: found for case, found in ratios.items() if all(found)}
+    if not ratios:
+        return []
+    mean = {case: statistics.geometric_mean(found) for case, found in ratios.items()}
+    faster = sorted((c for c in mean if mean[c] >= _FASTER), key=mean.get, reverse=True)
+    slower = sorted((c for c in mean if mean[c] < _SLOWER), key=mean.get)
+    means = (statistics.geometric_mean(column) for column in zip(*ratios.values(), strict=True))
+    listed = (", ".join(f"`{c}` {mean[c]:.2g}" for c in cases) for cases in (faster, slower))
+    return [" / ".join(map(number, means)), *listed, str(len(mean) - len(faster) - len(slower))]
+
+
+def _large(runs: Sequence[Run]) -> Iterator[list[str]]:
+    first = runs[0]
+    for case in first.cases("chunked", "step"):
+        for entrant in ("stock", "lax.map"):
+            if not first.figures(case, entrant, "float32", first.size):
+                continue
+            against = BEST if entrant == "stock" else entrant
+            dtypes = ("bfloat16" if run.target else "float32" for run in runs)
+            speeds = [number(r.ratio(case, against, d)) for r, d in zip(runs, dtypes, strict=True)]
+            both = [first.figures(case, e, "float32", first.size) for e in ("jaxops", entrant)]
+            memory = " for ".join(f"{f['temporary_bytes'] / 2**20:.0f}" for f in both)
+            errors = " for ".join(f"{f['error']:.0e}" if f["error"] else "NaN" for f in both)
+            yield [f"`{case}`", entrant, *speeds, memory, errors]
+
+
+def summary(runs: Sequence[Run]) -> str:
+    def table(header: Sequence[str], rows: Iterator[list[str]]) -> str:
+        lines = [header, ["---"] * len(header), *rows]
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    found = ((name, _verdicts(*setting)) for name, *setting in _settings(runs))
+    ops = table(["", "mean", "faster", "slower", "ties"], ([name, *v] for name, v in found if v))
+    header = ["", "against", *(run.label for run in runs), "MiB of temporaries", "error"]
+    return f"{machines(runs)}\n{ops}\n{table(header, _large(runs))}"
