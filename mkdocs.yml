@@ -14,6 +14,7 @@ theme:
 nav:
   - Examples and notebooks: index.md
   - The ops: ops.md
+  - Post-training and contrastive losses: recipes.md
   - The contract: contract.md
   - The sources: sources.md
   - From other libraries: migration.md

@@ -19,11 +19,11 @@ from tqdm import tqdm
 
 from benchmarks import report
 from benchmarks.cases import CASES, SIZES, Case
+from benchmarks.chunked import CHUNKED
 from benchmarks.compilers import TARGETS
 from benchmarks.estimates import estimate
 from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
-from benchmarks.scaling import scaling
 from benchmarks.steps import STEPS
 from benchmarks.summary import summary
 
@@ -34,6 +34,7 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
+_ALL = CASES + CHUNKED + STEPS
 
 
 def _arguments() -> argparse.Namespace:
@@ -66,12 +67,13 @@ def _arguments() -> argparse.Namespace:
     if args.rounds < 1:
         parser.error("--rounds must be positive")
     try:
-        args.cases = [c for c in CASES + STEPS if re.search(args.op, c.name) or args.op == c.group]
+        args.cases = [c for c in _ALL if re.search(args.op, c.name) or args.op == c.group]
     except re.error as error:
         parser.error(f"--op must be a regular expression: {error}")
-    args.cases = [case for case in args.cases if not (args.target and case.group == "step")]
+    if args.target:  # an estimate cannot know how many chunks a mask would skip
+        args.cases = [c for c in args.cases if c.group != "step" and "masked" not in c.name]
     if not args.cases:
-        parser.error(f"--op matches none of: {', '.join(c.name for c in CASES + STEPS)}")
+        parser.error(f"--op matches none of: {', '.join(c.name for c in _ALL)}")
     args.sizes.sort(key=SIZES.__getitem__)
     for file in filter(None, (args.json, args.tables, args.summary, args.chart)):
         if not file.parent.is_dir():
@@ -89,7 +91,7 @@ def _machine() -> dict[str, Any]:
     packages = ("jax", "flax", "optax", "torch", "dynet38", "tokamax")
     versions = {name: installed[name] for name in packages if name in installed}
     machine = {"device": device, "backend": jax.default_backend(), "versions": versions}
-    return {**machine, "python": platform.python_version(), "overheads": {}, "scaling": []}
+    return {**machine, "python": platform.python_version(), "overheads": {}}
 
 
 def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, list[str]]]:
@@ -121,8 +123,6 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
                 run["races"].append({**label, "entrants": figures})
             if not args.no_overheads:
                 run["overheads"][case.name] = overheads(case, args.sizes[-1], args.rounds)
-            if case.name.startswith("linear_cross_entropy"):
-                run["scaling"] += scaling(case)
             if args.json:  # after each case, so that an interrupted run keeps its figures
                 args.json.write_text(json.dumps(run))
     return run

@@ -1,7 +1,8 @@
 """What is raced: each op beside the best form that a user of stock JAX would write.
 
 A row of the table becomes a case by itself: matrices for the op's required arguments, against the
-row's reference. This file adds the stronger forms and the other shapes that some ops need.
+row's reference. This file adds the stronger forms and the other shapes that some ops need,
+and `chunked.py` the chunked losses.
 """
 
 import inspect
@@ -44,13 +45,13 @@ class Case:
     exact: Function | None = None
 
 
-def _floats(rng: Rng, shape: tuple[int, ...], domain: str = "real", first: bool = True) -> Any:
+def floats(rng: Rng, shape: tuple[int, ...], domain: str = "real", first: bool = True) -> Any:
     if rng is None:
         return jax.ShapeDtypeStruct(shape, np.float32)
     return np.float32(draw(rng, shape, domain, first=first))
 
 
-def _labels(rng: Rng, shape: tuple[int, ...], classes: int) -> Any:
+def labels(rng: Rng, shape: tuple[int, ...], classes: int) -> Any:
     if rng is None:
         return jax.ShapeDtypeStruct(shape, np.int32)
     return rng.integers(classes, size=shape, dtype=np.int32)
@@ -64,7 +65,7 @@ def _from_row(op: Op) -> Case:
     defaults = {name: parameters[name].default for name in op.args if name not in required}
 
     def inputs(rng: Rng, size: Size) -> list[Any]:
-        return [_floats(rng, size, op.domain(name), name == op.data) for name in given]
+        return [floats(rng, size, op.domain(name), name == op.data) for name in given]
 
     def ours(*arrays: Any) -> Any:
         return op({**dict(zip(given, arrays, strict=True)), **scalars})
@@ -78,7 +79,7 @@ def _from_row(op: Op) -> Case:
 
 
 def _with_vectors(count: int, rng: Rng, size: Size) -> list[Any]:
-    return [_floats(rng, size), *(_floats(rng, size[1:], "around_one") for _ in range(count))]
+    return [floats(rng, size), *(floats(rng, size[1:], "around_one") for _ in range(count))]
 
 
 def _image_shape(size: Size, channel_axis: int) -> tuple[int, ...]:
@@ -90,35 +91,23 @@ def _image_shape(size: Size, channel_axis: int) -> tuple[int, ...]:
 def _images(count: int, axis: int, rng: Rng, size: Size) -> list[Any]:
     shape = _image_shape(size, axis)
     return [
-        _floats(rng, shape),
-        *(_floats(rng, (shape[axis],), "around_one") for _ in range(count)),
+        floats(rng, shape),
+        *(floats(rng, (shape[axis],), "around_one") for _ in range(count)),
     ]
 
 
 def _with_labels(axis: int, rng: Rng, size: Size) -> list[Any]:
     shape = _image_shape(size, axis) if axis == 1 else size
-    return [_floats(rng, shape), _labels(rng, tuple(np.delete(shape, axis).tolist()), shape[axis])]
+    return [floats(rng, shape), labels(rng, tuple(np.delete(shape, axis).tolist()), shape[axis])]
 
 
 def _points(rng: Rng, size: Size, *, narrow: bool = False, duplicates: bool = False) -> list[Any]:
     """Two sets of 1024 × 512 at the large sizes, or of 1024 × 128 if `narrow`."""
     shape = (size[1] // 4, max(4, size[1] // (32 if narrow else 8)))
-    a, b = _floats(rng, shape), _floats(rng, shape, first=False)
+    a, b = floats(rng, shape), floats(rng, shape, first=False)
     if duplicates and rng is not None:
         b[::100] = a[::100]
     return [a, b]
-
-
-def projection_shapes(tokens: int, features: int, classes: int) -> list[tuple[int, ...]]:
-    return [(tokens, features), (features, classes), (tokens,)]
-
-
-def _projection(rng: Rng, size: Size) -> list[Any]:
-    """4096 or 8192 tokens × 256 × 32,768 classes at the large sizes."""
-    hidden, kernel, labels = projection_shapes(size[0], max(4, size[1] // 16), 8 * size[1])
-    weights = _floats(rng, kernel)
-    weights = weights if rng is None else weights / (2 * kernel[0] ** 0.5)
-    return [_floats(rng, hidden), weights, _labels(rng, labels, kernel[1])]
 
 
 def _flax(layer: nn.Module, x: Any, scale: Any, bias: Any = None) -> Any:
@@ -132,17 +121,6 @@ def flax_batch_norm(axis: int, x: Any, scale: Any, bias: Any, *stored: Any) -> A
         "batch_stats": {"mean": mean, "var": variance},
     }
     return nn.BatchNorm(bool(stored), axis).apply(variables, x, mutable="batch_stats")[0]
-
-
-def stock_linear_loss(hidden: Any, kernel: Any, labels: Any) -> Any:
-    return optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, labels)
-
-
-def _checkpointed_chunks(hidden: Any, kernel: Any, labels: Any) -> Any:
-    size = min(256, len(labels))
-    chunks = (hidden.reshape(-1, size, hidden.shape[-1]), labels.reshape(-1, size))
-    chunk_loss = jax.checkpoint(lambda chunk: stock_linear_loss(chunk[0], kernel, chunk[1]))
-    return jax.lax.map(chunk_loss, chunks).reshape(-1)
 
 
 def _gram(a: Any, b: Any) -> Any:
@@ -166,8 +144,14 @@ def _entropy(x: Any) -> Any:
     return -(jax.nn.softmax(x) * jax.nn.log_softmax(x)).sum(-1)
 
 
-def _divergence(p: Any, q: Any) -> Any:
+def stock_kl(p: Any, q: Any) -> Any:
     return (jax.nn.softmax(p) * (jax.nn.log_softmax(p) - jax.nn.log_softmax(q))).sum(-1)
+
+
+def stock_js(p: Any, q: Any) -> Any:
+    p, q = jax.nn.softmax(p), jax.nn.softmax(q)
+    m = (p + q) / 2
+    return (p * jnp.log(p / m) + q * jnp.log(q / m)).sum(-1) / 2
 
 
 def _log_loss(p: Any, t: Any) -> Any:
@@ -205,12 +189,13 @@ _STRONGER: dict[str, Function] = {
     "binary_log_loss": _log_loss,
     "sigmoid_binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
     "softmax_entropy": _entropy,
-    "softmax_kl_divergence": _divergence,
+    "softmax_kl_divergence": stock_kl,
+    "softmax_js_divergence": stock_js,
 }
 
 # fmt: off
 _OWN_SHAPES = [
-    Case("l2_sgd_update", "elementwise", lambda rng, size: [_floats(rng, size) for _ in range(2)],
+    Case("l2_sgd_update", "elementwise", lambda rng, size: [floats(rng, size) for _ in range(2)],
          lambda x, g: jaxops.l2_sgd_update(x, g, 0.1, 0.01), lambda x, g: -0.1 * g - 0.01 * x, 2),
     Case("layer_norm", "layer", partial(_with_vectors, 2), jaxops.layer_norm,
          partial(_flax, nn.LayerNorm(1e-5)), 3),
@@ -228,15 +213,10 @@ _OWN_SHAPES = [
     _cdist("sqeuclidean", _gram),
     _cdist("cityblock", lambda a, b: jnp.abs(a[:, None] - b).sum(-1), narrow=True),
     _cdist("cosine", _gram_cosine),
-    Case("linear_cross_entropy[mean]", "chunked", _projection,
-         partial(jaxops.linear_cross_entropy, reduction="mean"),
-         lambda *args: stock_linear_loss(*args).mean(), 2,
-         {"lax.map": lambda *args: _checkpointed_chunks(*args).mean()}),
-    Case("linear_cross_entropy[per token]", "chunked", _projection, jaxops.linear_cross_entropy,
-         stock_linear_loss, 2, {"lax.map": _checkpointed_chunks}),
 ]
 # fmt: on
 
 _COVERED = {case.name.partition("[")[0] for case in _OWN_SHAPES}
+_COVERED |= {op.name for op in OPS if "chunk_size" in op.options}
 _ROWS = [_from_row(op) for op in OPS if op.has_rule and op.raced and op.name not in _COVERED]
 CASES = _OWN_SHAPES + [replace(c, stock=_STRONGER.get(c.name, c.stock)) for c in _ROWS]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from benchmarks.cases import Case, Function
 from benchmarks.entrant import Entrant, Problem
+from benchmarks.targets import MEAN, PER_TOKEN
 
 
 def _vjp(fun: Function, learned: int, *args: Any) -> tuple[Any, Function]:
@@ -98,7 +99,7 @@ def roofline(problem: Problem) -> Entrant | None:
 def tokamax(problem: Problem) -> Entrant | None:
     """Its layer norm, and its chunked linear cross entropy."""
     name = problem.case.name
-    if name != "layer_norm" and not name.startswith("linear_cross_entropy"):
+    if name != "layer_norm" and name not in (MEAN, PER_TOKEN):
         return None
     import tokamax
     from absl import flags

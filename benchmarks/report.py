@@ -20,7 +20,7 @@ def number(x: float | None) -> str:
     return f"{x:.0f}" if x >= 100 or x == 0 else f"{x:.1f}" if x >= 10 else f"{x:.2f}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -35,7 +35,7 @@ def _by_case(runs: Sequence[Run], columns: dict[str, _Column]) -> str:
     cells = {c: {name: cell(f, c) for name, f in columns.items()} for c in runs[0].cases()}
     cells = {case: row for case, row in cells.items() if set(row.values()) != {_NONE}}
     names = [name for name in columns if any(row[name] != _NONE for row in cells.values())]
-    return _table(["", *names], ([f"`{c}`", *map(row.get, names)] for c, row in cells.items()))
+    return table(["", *names], ([f"`{c}`", *map(row.get, names)] for c, row in cells.items()))
 
 
 def _ratio(entrant: str, dtype: str, size: str, figure: str, run: Run, case: str) -> str:
@@ -79,7 +79,7 @@ def _estimates(runs: Sequence[Run], dtype: str, size: str) -> Iterator[tuple[str
 def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
     results = [row for row in zip(*map(outcomes, runs), strict=True) if any(o.figure for o in row)]
     rows = ([row[0].what, row[0].target, *map(_outcome, row)] for row in results)
-    yield "Targets", _table(["what", "target", *(run.label for run in runs)], rows)
+    yield "Targets", table(["what", "target", *(run.label for run in runs)], rows)
 
     races = runs[0].record["races"]
     sizes, dtypes = (list({race[key]: 0 for race in races}) for key in ("size", "dtype"))
@@ -116,17 +116,6 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
     }
     yield "Compile time and eager calls", _by_case(runs, columns)
 
-    def mebibytes(rows: Sequence[dict[str, float]], name: str) -> str:
-        return " / ".join(dict.fromkeys(number(row[name] and row[name] / 2**20) for row in rows))
-
-    rows = (
-        [f"`{same[0]['case']}`", f"{same[0]['tokens']:,}", f"{same[0]['classes']:,}"]
-        + [mebibytes(same, name) for name in ("jaxops", "stock")]
-        for same in zip(*(run.record["scaling"] for run in runs), strict=False)
-    )
-    header = ["", "tokens", "classes", "jaxops", "stock"]
-    yield "MiB of temporaries as tokens and vocabulary grow", _table(header, rows)
-
 
 def machines(runs: Sequence[Run]) -> str:
     return "".join(
@@ -144,8 +133,8 @@ def tables(runs: Sequence[Run]) -> str:
 
 
 def _tables(runs: Sequence[Run]) -> str:
-    filled = [(title, table) for title, table in _sections(runs) if table.count("\n") > 2]
-    return machines(runs) + "".join(f"\n### {title}\n\n{table}" for title, table in filled)
+    filled = [(title, text) for title, text in _sections(runs) if text.count("\n") > 2]
+    return machines(runs) + "".join(f"\n### {title}\n\n{text}" for title, text in filled)
 
 
 def write(text: str, file: Path) -> None:

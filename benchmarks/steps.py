@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks.cases import Case, Size, flax_batch_norm, gram_distances, stock_linear_loss
+from benchmarks.cases import Case, Size, flax_batch_norm, gram_distances
+from benchmarks.chunked import stock_linear_loss
 
 _HEADS = 4
 

@@ -51,6 +51,8 @@ class Op:
     variant: str = ""
     #: Whether the benchmark races this variant.
     raced: bool = True
+    #: The arguments that get no gradient.
+    frozen: tuple[str, ...] = ()
 
     @property
     def id(self):
@@ -140,14 +142,67 @@ def cross_entropy(logits, labels, class_weights=1.0, label_smoothing=0.0, z_loss
     return optax.softmax_cross_entropy(logits, targets) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
 
 
-def linear_loss(hidden, kernel, labels, bias=0.0, softcap=None, **options):
+def _logits(hidden, kernel, bias, softcap):
     logits = hidden @ kernel + bias
-    logits = logits if softcap is None else softcap * jnp.tanh(logits / softcap)
-    return cross_entropy(logits, labels, **options)
+    return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
+
+
+def linear_loss(hidden, kernel, labels, bias=0.0, softcap=None, **options):
+    return cross_entropy(_logits(hidden, kernel, bias, softcap), labels, **options)
 
 
 def _kl(p_logits, q_logits):
     return optax.kl_divergence(jax.nn.log_softmax(q_logits), jax.nn.softmax(p_logits))
+
+
+def _js(p_logits, q_logits):
+    middle = jnp.logaddexp(jax.nn.log_softmax(p_logits), jax.nn.log_softmax(q_logits))
+    return (_kl(p_logits, middle) + _kl(q_logits, middle)) / 2
+
+
+def _weighted_mean(reference):
+    return lambda weights, **args: jnp.average(reference(**args), weights=weights)
+
+
+def _mixed(log_prob, entropy, logsumexp, _=None):
+    return log_prob + entropy / 2 - logsumexp / 4
+
+
+def token_stats(hidden, kernel, labels, bias=0.0, softcap=None, temperature=1.0):
+    logits = _logits(hidden, kernel, bias, softcap) / temperature
+    entropy = jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1)
+    return -cross_entropy(logits, labels), entropy, jax.nn.logsumexp(logits, -1), logits.argmax(-1)
+
+
+def distillation(divergence, hidden, kernel, teacher_hidden, teacher_kernel, temperature=1.0):
+    teacher = jax.lax.stop_gradient(teacher_hidden @ teacher_kernel) / temperature
+    form = {"kl": _kl, "reverse_kl": lambda p, q: _kl(q, p), "js": _js}[divergence]
+    return form(teacher, hidden @ kernel / temperature)
+
+
+def _distillation(divergence, mean=False):
+    args = {"hidden": "bm", "kernel": "mv", "teacher_hidden": "bf", "teacher_kernel": "fv"}
+    reference = functools.partial(distillation, divergence)
+    return by_class(
+        "linear_distillation_loss",
+        {**args, "temperature": " count", **({"weights": "b positive"} if mean else {})},
+        _weighted_mean(reference) if mean else reference,
+        out="" if mean else "b",
+        options={"divergence": divergence, **(MEAN if mean else IN_THREES)},
+        variant=divergence,
+        frozen=("teacher_hidden", "teacher_kernel"),
+    )
+
+
+def clip_loss(a, b, scale):
+    logits = scale * (a @ b.T)
+    both = jax.nn.logsumexp(logits, 0) + jax.nn.logsumexp(logits, 1)
+    return both / 2 - scale * (a * b).sum(-1)
+
+
+def siglip_loss(a, b, scale, bias):
+    signs = 2 * jnp.eye(len(a), dtype=a.dtype) - 1
+    return -jax.nn.log_sigmoid(signs * (scale * (a @ b.T) + bias)).sum(-1)
 
 
 def _running(index):
@@ -189,7 +244,10 @@ X, AB = {"x": "bf"}, {"a": "bf", "b": "bf"}
 AFFINE = {"scale": "f", "bias": "f", "epsilon": " unit"}
 STATISTICS = {**AFFINE, "mean": "f", "variance": "f positive"}
 PENALTIES = {"label_smoothing": " unit", "z_loss": " unit"}
-PROJECTION = {"hidden": "bf", "kernel": "fv", "bias": "v", "softcap": " count", **PENALTIES}
+PROJECTION = {"hidden": "bf", "kernel": "fv", "bias": "v", "softcap": " count"}
+NARROW = {**PROJECTION, "hidden": "bm", "kernel": "mv"}  # many tokens for so few features
+IN_THREES = {"chunk_size": 3}
+MEAN = {**IN_THREES, "reduction": "mean"}
 
 loss = functools.partial(Op, mask="bf", wide=True)
 by_row = functools.partial(Op, out="b", mask="bf", options={"axis": -1})
@@ -289,18 +347,31 @@ OPS = [
     by_class("softmax_entropy", {"logits": "bv"},
              lambda logits: jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1), largest=3e38),
     by_class("softmax_kl_divergence", {"p_logits": "bv", "q_logits": "bv"}, _kl, largest=1e38),
+    by_class("softmax_js_divergence", {"p_logits": "bv", "q_logits": "bv"}, _js, largest=3e38),
     by_class("softmax_cross_entropy", {"logits": "bv"}, cross_entropy, labels=True, largest=3e38),
     by_class("softmax_cross_entropy", {"logits": "bv", "class_weights": "v positive", **PENALTIES},
              cross_entropy, labels=True, variant="options", raced=False),
     by_class("softmax_cross_entropy",
              {"logits": "bv", "labels": "bv unit", "class_weights": "v positive", **PENALTIES},
              cross_entropy, variant="soft", raced=False),
-    by_class("linear_cross_entropy", PROJECTION, linear_loss, labels=True,
-             options={"chunk_size": 3}, variant="per_token"),
-    by_class("linear_cross_entropy", PROJECTION, lambda **args: linear_loss(**args).mean(),
-             out="", labels=True, options={"chunk_size": 3, "reduction": "mean"}, variant="mean"),
+
+    by_class("linear_cross_entropy", PROJECTION | PENALTIES, linear_loss, labels=True,
+             options=IN_THREES, variant="per_token"),
+    by_class("linear_cross_entropy", {**NARROW, **PENALTIES, "weights": "b positive"},
+             _weighted_mean(linear_loss), out="", labels=True, options=MEAN, variant="mean"),
+    by_class("linear_token_stats", {**NARROW, "temperature": " around_one"},
+             lambda **args: _mixed(*token_stats(**args)), labels=True, options=IN_THREES,
+             call=lambda **args: _mixed(*jaxops.linear_token_stats(**args))),
+    _distillation("kl", mean=True), _distillation("reverse_kl"), _distillation("js"),
+    by_class("softmax_contrastive_loss", {**AB, "scale": " unit"}, clip_loss, mask=None,
+             options=IN_THREES),
+    by_class("sigmoid_contrastive_loss", {**AB, "scale": " unit", "bias": ""}, siglip_loss,
+             mask=None, options=IN_THREES, variant="per_pair"),
+    by_class("sigmoid_contrastive_loss", {"a": "bm", "b": "bm", "scale": " unit", "bias": ""},
+             lambda **args: siglip_loss(**args).mean(), mask=None, out="", options=MEAN,
+             variant="mean"),
 ]
 # fmt: on
 
 #: Exports that have no gradient or are not ops. They are tested in files of their own.
-NOT_DIFFERENTIABLE = {"BatchStats", "broadcast_dynamic_shape", "forward_mode"}
+NOT_DIFFERENTIABLE = {"BatchStats", "TokenStats", "broadcast_dynamic_shape", "forward_mode"}

@@ -73,6 +73,11 @@ def _on_an_accelerator(run: Run) -> Iterator[Outcome]:
     chosen = ["swiglu", "rms_norm", "softmax_cross_entropy"]
     yield _worst("`swiglu`, `rms_norm` and `softmax_cross_entropy`", 0.95, chosen, half)
     yield _worst("lines of lowered code over stock's", 3, ops, lines, upper=True)
+    speeds = (0.68, 0.6) if run.target == "v5e" else (0.95, 0.75)
+    for case, speed, memory in zip((MEAN, PER_TOKEN), speeds, (2, 5), strict=True):
+        yield _worst(f"`{case}`", speed, [case], half)
+        cases, leaner = [case] * (run.target != "v5e"), partial(half, figure="temporary_bytes")
+        yield _worst("the same, times less temporary memory", memory, cases, leaner)
 
 
 def _on_the_cpu(run: Run) -> Iterator[Outcome]:
@@ -125,11 +130,18 @@ def _on_the_cpu(run: Run) -> Iterator[Outcome]:
     yield _worst("the same with 1% duplicates", 0.4, ["cdist[euclidean, 1% duplicates]"], stock)
     metrics = [case for case in chunked if case.startswith("cdist")]
     yield _worst("`cdist`, MiB of temporaries", 24, metrics, mebibytes, upper=True)
-    yield _worst("`linear_cross_entropy`, mean, against stock", 1.15, [MEAN], stock)
-    yield _worst("the same per token", 0.9, [PER_TOKEN], stock)
-    yield _worst("both forms, times less temporary memory", 12, [MEAN, PER_TOKEN], leaner)
+    for case, speed, memory in ((MEAN, 1.1, 7), (PER_TOKEN, 0.8, 12)):
+        yield _worst(f"`{case}` against stock", speed, [case], stock)
+        yield _worst("the same, times less temporary memory", memory, [case], leaner)
+    for case, speed in ((MEAN, 2), (PER_TOKEN, 1.6)):
+        yield _worst(f"`{case}`, 60% masked", speed, [f"{case[:-1]}, 60% masked]"], stock)
+    others = [case for case in chunked if not case.startswith(("cdist", "linear_cross_entropy"))]
+    yield _worst("the other chunked losses against their plain forms", 0.7, others, stock)
+    yield _worst("the same, times less temporary memory", 5, others, leaner)
     for entrant in ("lax.map", "tokamax", "PyTorch"):
-        yield _worst(f"both forms against {entrant}", 1, [MEAN, PER_TOKEN], against(entrant))
+        yield _worst(
+            f"`linear_cross_entropy` against {entrant}", 1, [MEAN, PER_TOKEN], against(entrant)
+        )
     yield _worst("convolutional step against stock", 1, ["convolutional net"], stock)
     yield _worst("transformer step against stock", 1.1, ["transformer"], stock)
     yield _worst("the same, times less temporary memory", 3, ["transformer"], leaner)

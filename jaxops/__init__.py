@@ -7,7 +7,10 @@ from jaxops._src import aliases as _aliases
 from jaxops._src.core.rule import forward_mode
 from jaxops._src.ops.activations import elu, log_sigmoid, selu, sigmoid, silu, softsign, swiglu
 from jaxops._src.ops.arithmetic import maximum, minimum, safe_sqrt, sqrt
+from jaxops._src.ops.chunked.contrastive import sigmoid_contrastive_loss, softmax_contrastive_loss
+from jaxops._src.ops.chunked.distillation import linear_distillation_loss
 from jaxops._src.ops.chunked.linear_cross_entropy import linear_cross_entropy
+from jaxops._src.ops.chunked.token_stats import TokenStats, linear_token_stats
 from jaxops._src.ops.geometry.cdist import cdist
 from jaxops._src.ops.geometry.directions import cosine_similarity, normalize
 from jaxops._src.ops.geometry.distances import l1_distance, l2_distance, squared_distance
@@ -27,7 +30,11 @@ from jaxops._src.ops.losses.binary import (
     sigmoid_loss,
 )
 from jaxops._src.ops.losses.cross_entropy import softmax_cross_entropy
-from jaxops._src.ops.losses.divergences import softmax_entropy, softmax_kl_divergence
+from jaxops._src.ops.losses.divergences import (
+    softmax_entropy,
+    softmax_js_divergence,
+    softmax_kl_divergence,
+)
 from jaxops._src.ops.losses.ranking import pairwise_rank_loss
 from jaxops._src.ops.shapes import broadcast_dynamic_shape
 from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
@@ -37,6 +44,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchStats",
+    "TokenStats",
     "batch_norm",
     "batch_norm_inference",
     "binary_log_loss",
@@ -55,6 +63,8 @@ __all__ = [
     "l2_sgd_update",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_token_stats",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
@@ -67,11 +77,14 @@ __all__ = [
     "selu",
     "sigmoid",
     "sigmoid_binary_cross_entropy",
+    "sigmoid_contrastive_loss",
     "sigmoid_loss",
     "silu",
     "softmax",
+    "softmax_contrastive_loss",
     "softmax_cross_entropy",
     "softmax_entropy",
+    "softmax_js_divergence",
     "softmax_kl_divergence",
     "softsign",
     "sqrt",

@@ -78,6 +78,12 @@ def log_softmax(x):
     return [each - mp.log(sum(map(mp.exp, x))) for each in x]
 
 
+def js_divergence(a, b):
+    """In mpmath."""
+    pairs = zip(map(mp.exp, log_softmax(a)), map(mp.exp, log_softmax(b)), strict=True)
+    return sum(x * mp.log(2 * x / (p + q)) for p, q in pairs for x in (p, q)) / 2
+
+
 def normal(rng, *shape, dtype=jnp.float32):
     return rng.standard_normal(shape).astype(dtype)
 

@@ -10,6 +10,7 @@ import jaxops
 from benchmarks import report
 from benchmarks.cases import CASES
 from benchmarks.chart import chart
+from benchmarks.chunked import CHUNKED
 from benchmarks.hlo_cost import cost
 from benchmarks.race import pose, race
 from benchmarks.results import Run
@@ -21,7 +22,7 @@ SIGMOID = next(case for case in CASES if case.name == "sigmoid")
 
 
 def test_every_rule_is_raced():
-    raced = {case.name.partition("[")[0] for case in CASES}
+    raced = {case.name.partition("[")[0] for case in CASES + CHUNKED}
     assert raced == {op.name for op in OPS if op.has_rule}
 
 
@@ -50,7 +51,7 @@ def run():
 
     machine = {"device": "abacus", "python": "3", "versions": {"jax": "1"}}
     races = [raced("elu", 0.08), raced("sqrt", 0.005)]
-    return Run({**machine, "races": races, "overheads": {}, "scaling": []})
+    return Run({**machine, "races": races, "overheads": {}})
 
 
 def test_a_missed_target_is_reported_with_its_case(run):

@@ -208,6 +208,9 @@ BAD_OPTIONS = {
     "max_norm": [-1],
     "label_smoothing": [-0.1, 2],
     "softcap": [0, -1.0],
+    "temperature": [0, -1.0, np.inf],
+    "divergence": ["forward_kl"],
+    "with_stats": ["yes"],
 }
 
 

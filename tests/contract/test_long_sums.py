@@ -22,8 +22,9 @@ def _check(op, axis, length):
     sizes, rng = {**SHORT, axis: length}, np.random.default_rng(0)
     args = op.inputs(**sizes)
     args[op.data] += np.float32(rng.uniform(0, 1 / 128, args[op.data].shape))  # off the grid
-    if "kernel" in args and "hidden" in args:
-        args["kernel"] /= sizes["f"] ** 0.5
+    if "chunk_size" in op.options:  # logits of an ordinary size
+        for name in {"kernel", "teacher_kernel", "b"} & {*args}:
+            args[name] /= args[name].shape[name == "b"] ** 0.5
     g = np.float32(rng.normal(0.3, 0.001, shape(op.out, **sizes)))
     options = {"chunk_size": None} if "chunk_size" in op.options else {}
 
@@ -42,7 +43,8 @@ def _check(op, axis, length):
 @pytest.mark.parametrize(("op", "axis"), list(_long_axes()))
 def test_each_long_axis(op, axis):
     # Axes that only a matrix product or a loop sums over are as long as they come in practice.
-    _check(op, axis, 200_000 if op.name in ("cdist", "linear_cross_entropy") else 2_000_000)
+    length = 200_000 if op.name == "cdist" or "chunk_size" in op.options else 2_000_000
+    _check(op, axis, 6000 if "contrastive" in op.name and axis == "b" else length)
 
 
 def test_layer_norm_of_two_rows_of_four_million():

@@ -63,6 +63,19 @@ def test_explicit_mesh_with_sharded_features(op):
 
 
 @for_each()
+@pytest.mark.parametrize("whole_batch", [False, True])
+def test_vmap_over_a_sharded_axis_of_an_explicit_mesh(op, whole_batch):
+    devices, args = mesh("Explicit", data=2), op.inputs()
+    mapped = [k for k in args if "b" in op.axes(k)] if whole_batch else [op.data]
+    args |= {k: np.stack([args[k], op.inputs(seed=1)[k]]) for k in mapped}
+    axes = {k: 0 if k in mapped else None for k in args}
+    placed = _place(args, devices, {k: P("data") if k in mapped else P() for k in args})
+    with jax.set_mesh(devices):
+        found = run(jax.vmap(op, (axes,)), placed)
+    close(found, run(jax.vmap(op.stock, (axes,)), args), *LOOSE)
+
+
+@for_each()
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_arrays_need_no_mesh_context(op, kind):
     args = _place(op.inputs(), mesh(kind, data=2), _specs(op, b="data"))

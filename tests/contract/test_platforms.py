@@ -19,12 +19,18 @@ def _lowered(fun, args, platform):
 
 
 def _branches(module):
-    """How many choices a program makes at run time. JAX 0.10 also leaves some among constants."""
+    """How many choices a program makes at run time, as opposed to those among constants."""
     found = []
+
+    def is_constant(value):
+        name = getattr(value.owner, "name", None)
+        if name == "stablehlo.convert":
+            return is_constant(value.owner.operands[0])
+        return name == "stablehlo.constant"
 
     def visit(operation):
         if operation.name == "stablehlo.case" and len(operation.regions) > 1:
-            found.append(operation.operands[0].owner.name != "stablehlo.constant")
+            found.append(not is_constant(operation.operands[0]))
         for region in operation.regions:
             for block in region:
                 for inner in block:

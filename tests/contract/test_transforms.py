@@ -82,6 +82,7 @@ def _dot(a, b):
 @for_each()
 def test_first_and_second_derivatives_match_finite_differences(op, x64):
     args, direction, h = op.inputs(np.float64), op.inputs(np.float64, seed=1), 1e-6
+    direction |= {name: 0 * direction[name] for name in op.frozen}
     loss = _scalar(op)
     first = jax.jit(jax.value_and_grad(loss))
     up, down = (first({k: args[k] + s * direction[k] for k in args}) for s in (h, -h))

@@ -141,7 +141,12 @@ def test_masked_entries_might_as_well_be_absent(op):
         equal(grads, jax.tree.map(np.zeros_like, args))
 
 
-@for_each(lambda op: op.wide and op.mask and op.out and op.id != "softmax_cross_entropy-options")
+def _has_a_plain_mean(op):
+    reduces = "reduction" in inspect.signature(getattr(jaxops, op.name)).parameters
+    return reduces and op.mask and op.out and op.id != "softmax_cross_entropy-options"
+
+
+@for_each(_has_a_plain_mean)
 def test_sum_and_mean_count_the_selected_losses(op):
     where = _mask(op, np.arange(SIZES[op.mask[-1]]) % 2 == 0)
 
@@ -164,7 +169,7 @@ def test_a_zero_cotangent_gives_a_zero_gradient(op):
         equal(compute(args), jax.tree.map(np.zeros_like, args))
 
 
-@for_each(lambda op: op.guarded and op.out.startswith("b"))
+@for_each(lambda op: op.guarded and op.out[:1] == "b" and op.name != "softmax_contrastive_loss")
 def test_an_unused_example_cannot_spoil_the_others(op):
     def loss(args):
         y = op(args)
@@ -182,13 +187,13 @@ def _size(tree):
 
 @for_each()
 def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
-    sizes = dict.fromkeys(SIZES, 512)
+    sizes = {**dict.fromkeys(SIZES, 512), "m": 256}
     args = op.inputs(jnp.bfloat16, **sizes)
     y, vjp = jax.eval_shape(lambda args: jax.vjp(op, args), args)
     statistics = 24 * 4 * 512
-    gradients = 2 * _size(args) if op.id == "linear_cross_entropy-mean" else 0  # in float32
+    gradients = 2 * _size(args) if op.options.get("reduction") == "mean" else 0  # in float32
     assert _size(vjp) <= _size(args) + _size(y) + statistics + gradients
-    large = [x for x in jax.tree.leaves(vjp) if x.size >= 512 * 512]
+    large = [x for x in jax.tree.leaves(vjp) if x.size >= 512 * 256]
     assert gradients or all(x.dtype == jnp.bfloat16 for x in large)
 
 

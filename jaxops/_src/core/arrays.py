@@ -50,3 +50,8 @@ def sum_to_shape(x: Array, shape: tuple[Any, ...]) -> Array:
     extra = x.ndim - len(shape)
     stretched = [i for i, n in enumerate(shape, extra) if n != x.shape[i]]
     return x.sum((*range(extra), *stretched)).reshape(shape) if extra or stretched else x
+
+
+def false_like(x: Array) -> Array:
+    """A scalar `False` that transforms take to depend on `x`, and the compiler does not."""
+    return lax.slice_in_dim(lax.expand_dims(x, [0]), 0, 0).any()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._src.core.arrays import sum_to_shape
+from jaxops._src.core.arrays import false_like, sum_to_shape
 from jaxops._src.core.dtypes import is_float
 from jaxops._src.core.sharding import shard_like, vary_together
 
@@ -180,8 +180,7 @@ def _mapped_with(inputs: Sequence[Array | None], y: Any) -> Any:
     arrays = [jnp.asarray(x) for x in inputs if x is not None]
     if len(arrays) < 2:
         return y
-    empty = (lax.slice_in_dim(lax.expand_dims(x, [0]), 0, 0) for x in arrays)
-    never = functools.reduce(operator.or_, map(jnp.any, empty))
+    never = functools.reduce(operator.or_, map(false_like, arrays))
     return jax.tree.map(lambda x: lax.select(never, x, x), y)
 
 

@@ -1,5 +1,6 @@
 """What a hand-written rule needs to work under `shard_map` and on explicit meshes."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -58,14 +59,15 @@ def max_across(x: Array, axis_name: AxisName) -> Array:
     return x if axis_name is None else lax.pmax(x, axis_name)
 
 
-def may_be_partitioned(*arrays: Array) -> bool:
-    """Whether the arrays lie on a mesh over which the compiler may spread the work."""
+def mesh_size(*arrays: Array) -> int | None:
+    """The devices over which the compiler may spread the work; `None` if no mesh is in sight."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return any(
-        size > 1 and name not in mesh.manual_axes
+    sizes = (
+        math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
         for mesh in meshes
-        for name, size in mesh.shape.items()
+        if not mesh.empty
     )
+    return max(sizes, default=None)
 
 
 def auto_partitioned(

@@ -70,6 +70,11 @@ def sum_by_sum(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
     return _choose(cpu=cpu, plain=plain)
 
 
+def tuned(fun: Callable[[Any], T], cpu: Any, plain: Any) -> T:
+    """`fun` of the CPU's settings, or of everyone else's."""
+    return fun(plain) if cpu == plain else _choose(cpu=partial(fun, cpu), plain=partial(fun, plain))
+
+
 # The functions below are spelled out in arithmetic, for float32. On their narrow domains that is
 # cheaper than XLA's own. And XLA:CPU repeats arithmetic in each pass, where it would write an
 # `exp` that a value shares with its gradient to memory.

@@ -10,6 +10,9 @@ from jaxops._src.core.dtypes import float_type
 from jaxops._src.numerics.guarded import finite, safe_div
 from jaxops._src.numerics.slices import Slices
 
+#: Stands in for an infinite gap between logits: `exp(-1000)` is 0 too.
+RULED_OUT = 1000.0
+
 
 def clamped_gap(x: Array, row_max: Array) -> Array:
     """`x - row_max`, with inf read as the largest number. That is enough for an exponential."""

@@ -80,9 +80,14 @@ class Slices:
     def max(self) -> Array:
         """The largest entry of the data, as a constant; -inf for an empty slice."""
         x = masked(cpu.reread(lax.stop_gradient(self.x)).astype(self.dtype), self.where, -jnp.inf)
-        # Halved, or XLA:TPU takes the maximum before the cast, which is slower.
-        half = (0.5 * x).max(self.axes, keepdims=True, initial=-jnp.inf)
-        return max_across(2 * half, self.axis_name)
+
+        def largest(halved: bool) -> Array:
+            found = (0.5 * x if halved else x).max(self.axes, keepdims=True, initial=-jnp.inf)
+            return 2 * found if halved else found
+
+        # Unless halved, XLA:TPU takes the maximum before the cast, which is slower. XLA:CPU would
+        # write out an array of halves.
+        return max_across(cpu.tuned(largest, cpu=False, plain=True), self.axis_name)
 
     @property
     def count(self) -> Array:

@@ -1,13 +1,12 @@
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy, softmax_cross_entropy
-from tests.helpers import close, inf, normal, pull, run, run_in_float64, temporaries
+from tests.helpers import close, inf, normal, run, run_in_float64
 
 for_each_form = pytest.mark.parametrize("reduction", ["none", "sum"])
 
@@ -64,20 +63,19 @@ def test_one_token_and_huge_logits(reduction):
     )
 
 
-@for_each_form
-def test_memory_grows_with_the_sum_of_tokens_and_classes(reduction):
-    def needed(tokens, classes):
-        def step(hidden, kernel, labels):
-            return pull(
-                partial(linear_cross_entropy, labels=labels, reduction=reduction), hidden, kernel
-            )
+@pytest.mark.parametrize("features", [1, 4])  # with many tokens for them, and with few
+def test_a_weight_of_zero_cancels_an_infinite_loss(features):
+    def loss(hidden, weights, reduction):
+        options = {"bias": [0, 0, -inf], "weights": weights, "reduction": reduction}
+        return linear_cross_entropy(hidden, np.zeros((features, 3)), [0, 2], **options)
 
-        shapes = [((tokens, 32), np.float32), ((32, classes), np.float32), ((tokens,), np.int32)]
-        return temporaries(step, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-
-    base = needed(4096, 32_768)
-    assert base < 4096 * 32_768 * 4 / 6
-    assert needed(40_960, 327_680) < 11 * base
+    hidden = np.ones((2, features), np.float32)
+    found = run(partial(loss, reduction="sum"), hidden, [3, 0], g=1)
+    close(found, (3 * np.log(2), 0 * hidden, [np.log(2), inf]))
+    close(
+        run(partial(loss, reduction="mean"), hidden, [3, 0], g=1), (np.log(2), 0 * hidden, [0, inf])
+    )
+    close(loss(hidden, [0, 0], "mean"), 0)
 
 
 def test_a_transposed_kernel_is_pointed_out():

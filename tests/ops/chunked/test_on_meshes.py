@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.table import linear_loss
-from jaxops import linear_cross_entropy
+from jaxops import linear_cross_entropy, linear_distillation_loss, linear_token_stats
 from tests.helpers import close, mesh, nan, normal, pull, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -59,6 +59,19 @@ def test_sharded_tokens_are_not_gathered(batch, kind, reduction):
     assert moves == []
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_kernel_that_jit_splits_stays_in_place(batch, reduction):
+    devices = mesh(data=2, model=2)
+    specs = (P("data"), P(None, "model"), P("model"), P("data"))
+    found, moves = _run(
+        partial(_ours, reduction=reduction),
+        [jax.device_put(x, NamedSharding(devices, s)) for x, s in zip(batch, specs, strict=True)],
+    )
+    stock = _stock if reduction == "none" else lambda *args: _stock(*args).mean()
+    close(found, _run(stock, batch)[0], *LOOSE)
+    assert moves == []
+
+
 def test_a_sum_over_shards_of_tokens(batch):
     @partial(
         jax.shard_map, mesh=mesh(data=4), in_specs=(P("data"), P(), P(), P("data")), out_specs=P()
@@ -88,6 +101,24 @@ def test_a_split_vocabulary_matches_one_device(batch, data, model, check_vma):
     found, moves = _run(_split_vocabulary(data, model, check_vma), batch)
     close(found, _run(_stock, batch)[0], *LOOSE)
     assert moves == []
+
+
+@pytest.mark.parametrize("name", ["statistics", "distillation"])
+def test_the_other_losses_with_a_split_vocabulary(batch, name):
+    def fun(hidden, kernel, bias, labels, **options):
+        options |= {"where": labels > 8, "chunk_size": 3}
+        if name == "distillation":
+            return linear_distillation_loss(hidden, kernel, hidden[:, :2], kernel[2:4], **options)
+        stats = linear_token_stats(hidden, kernel, labels, bias=bias, **options)
+        return stats.log_prob + stats.entropy + stats.prediction.astype(float)
+
+    split = jax.shard_map(
+        partial(fun, vocab_axis_name="model"),
+        mesh=mesh(data=2, model=2),
+        in_specs=(P("data"), P(None, "model"), P("model"), P("data")),
+        out_specs=P("data"),
+    )
+    close(_run(split, batch)[0], _run(fun, batch)[0], *LOOSE)
 
 
 def test_a_split_vocabulary_under_vmap(batch):

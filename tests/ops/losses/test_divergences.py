@@ -11,6 +11,7 @@ from tests.helpers import (
     equal,
     exactly,
     inf,
+    js_divergence,
     log_softmax,
     normal,
     run,
@@ -66,3 +67,24 @@ def test_the_hessian_at_equal_distributions_is_the_fisher_information():
     p = special.softmax(x)
     for hessian in (jax.hessian(jaxops.softmax_kl_divergence, i) for i in (0, 1)):
         close(jax.jit(hessian)(x, x), np.diag(p) - np.outer(p, p))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([0, 1, -130], [1, 0, -140]),
+        ([1, 2, 3, 4], [1, 2 + 2**-12, 3, 4]),
+        ([21, 0, -2], [20, 1, -2]),
+        ([0, 0.9, 2], [0, 2, 1.1]),
+    ],
+)
+def test_js_keeps_its_digits(a, b):
+    close(run(jaxops.softmax_js_divergence, a, b, g=1), exactly(js_divergence, a, b), 2e-5, 1e-30)
+
+
+def test_js_of_disjoint_and_masked_classes():
+    js = jaxops.softmax_js_divergence
+    close(run(js, [30, 0], [0, 30], g=1), exactly(js_divergence, [30, 0], [0, 30]), atol=1e-7)
+    close(run(js, [0, -inf, -inf], [-inf, 5, -inf]), (np.log(2), np.zeros(3), np.zeros(3)))
+    close(run(js, [0, 1, -inf], [1, 0, 0], g=1), exactly(js_divergence, [0, 1, -200], [1, 0, 0]))
+    close(run(js, [-inf, -inf], [0, 1]), (0.0, np.zeros(2), np.zeros(2)))

@@ -1,87 +1,76 @@
-"""The sum or mean of `linear_cross_entropy`, over slices of the tokens.
+"""A weighted sum of the losses, over chunks of the tokens.
 
-The cotangent of a reduced loss is one number, so the forward pass forms the gradients while
-it has each chunk's logits, and the backward only scales them. That takes three matrix
-products, as many as holding all logits would.
+The cotangent of a sum is one number, so the forward pass forms the gradients while it has each
+chunk's logits, and the backward only scales them. That takes three matrix products, as many as
+holding all logits would. Its price is the kernel's gradient in float32.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import chain, differentiable
-from jaxops._src.ops.chunked.projection import Projection, project, project_backward
-from jaxops._src.ops.losses.class_terms import (
-    Factors,
-    combine_terms,
-    combine_terms_backward,
-    logits_cotangent,
-    summarize,
-    terms,
+from jaxops._src.numerics.guarded import safe_mul
+from jaxops._src.ops.chunked.chunk import summarize_whole
+from jaxops._src.ops.chunked.loops import Columns, Rows, TokenChunks
+from jaxops._src.ops.chunked.plan import Plan, Walk
+from jaxops._src.ops.chunked.projection import (
+    Projection,
+    project_backward,
+    rounding_unit,
+    with_frozen_teacher,
 )
-from jaxops._src.ops.losses.labels import label_weights
 from jaxops._src.ops.losses.reduction import mean_factor
-
-_Gradients = tuple[Projection, Factors]
-
-
-def _chunk_loss(
-    p: Projection, factors: Factors, labels: Array, shares: Array, smooth: bool
-) -> tuple[Array, _Gradients]:
-    """The chunk's part of the loss and of its gradients. A share of 0 masks a token."""
-    selected = shares != 0
-    p = p._replace(hidden=masked(p.hidden, selected))
-    x, raw = project(p)
-    whole = summarize(x, labels, 1, smooth=smooth)
-    operands = (terms(whole), label_weights(labels, x.shape[1], x.dtype, selected), factors)
-    loss = chain(shares, combine_terms(*operands)).sum()
-    g, _, dfactors = combine_terms_backward(shares, *operands)
-    d = project_backward(logits_cotangent(g, whole, x, labels, 1), raw, p)
-    return loss, (d._replace(hidden=masked(d.hidden, selected)), jax.tree.map(jnp.sum, dfactors))
 
 
 def _value(
     p: Projection,
-    factors: Factors,
+    params: Any,
+    weights: Array,
     *,
     labels: Array,
     where: Array | None,
-    size: int,
-    smooth: bool,
+    walk: Walk,
     mean: bool,
-) -> tuple[Array, _Gradients]:
-    factors = jax.tree.map(lambda x: x.astype(p.dtype), factors)
-    shares = masked(jnp.ones(p.hidden.shape[:-1], p.dtype), where)
-    if mean:
-        shares *= mean_factor(shares, where)
-    labels = jnp.broadcast_to(labels, shares.shape)
-    shape, tokens = p.hidden.shape, shares.size
-    count = -(-tokens // size)
+) -> tuple[Any, Any]:
+    weights = masked(weights, where)
+    factor = mean_factor(weights, None, weights) if mean else jnp.ones((), p.dtype)
+    shares = weights * factor
 
-    def chunks(x: Array, width: int) -> Array:
-        x = jnp.pad(x.reshape(tokens, width), [(0, count * size - tokens), (0, 0)])
-        return x.reshape(count, size, width)
+    def walk_tokens(plan: Plan) -> Any:
+        unit = rounding_unit(shares, walk.loss.steepest(params)) if plan.narrow else 1.0
 
-    @jax.checkpoint  # or second derivatives would keep every logit
-    def add_chunk(total: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
-        hidden, labels, shares = chunk
-        loss, (d, dfactors) = _chunk_loss(
-            p._replace(hidden=hidden), factors, labels, shares, smooth
-        )
-        return jax.tree.map(jnp.add, total, (loss, d[1:], dfactors)), d.hidden
+        def step(rows: Rows) -> tuple[Any, Any]:
+            part, g = rows.of(p), masked(rows.extra, rows.where)
+            chunk = Columns.of(part, None, 1).chunk(part, rows.labels)
+            summary = summarize_whole(walk.loss, chunk, params)
+            dx, dparams = walk.loss.backward(g, summary, chunk, params)
+            d = project_backward(dx, part, g == 0, narrow=plan.narrow)
+            results = walk.loss.value(summary, rows.labels, params)
+            return ((d.kernel, d.bias), dparams), (d.hidden, results)
 
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, p.dtype), (factors.z_loss, p[1:], factors))
-    sliced = (chunks(p.hidden, shape[-1]), chunks(labels, 1), chunks(shares, 1))
-    (loss, shared, dfactors), dhidden = lax.scan(add_chunk, zeros, sliced)
-    dhidden = dhidden.reshape(count * size, shape[-1])[:tokens].reshape(shape)
-    return loss, (Projection(dhidden, *shared), dfactors)
+        rows = Rows(p.hidden, p.teacher_hidden, labels, where, shares / unit)
+        tokens = TokenChunks(rows, plan.tokens)
+        shared, by_token = tokens.loop(step)
+        return shared, tokens.restore(by_token), jnp.full_like(shares, unit, shape=())
 
-
-def _backward(g: Array, gradients: _Gradients, *_: Any, **__: Any) -> _Gradients:
-    return jax.tree.map(lambda gradient: chain(g, gradient), gradients)
+    found = walk.planned(walk_tokens, p, whole_rows=True, masks=where is not None)
+    (dclasses, dparams), by_token, unit = found
+    dhidden, (losses, aux) = jax.tree.map(lambda x: masked(x, where, 0), by_token)
+    total = safe_mul(shares, losses).sum()
+    dweights = masked(chain(factor, losses - total) if mean else losses, where)
+    return (total, aux), ((Projection(dhidden, *dclasses), dparams), unit, dweights)
 
 
-chunked_total = differentiable(_value, _backward)
+def _backward(g: Array, saved: Any, p: Projection, *_: Any, **__: Any) -> tuple[Any, ...]:
+    gradients, unit, dweights = saved
+    d, dparams = jax.tree.map(lambda gradient: chain(g * unit, gradient), gradients)
+    return with_frozen_teacher(d, p), dparams, chain(g, dweights)
+
+
+#: `by_tokens(p, params, weights, labels=, where=, walk=, mean=)` gives the sum or the mean, and
+#: each token's results without a gradient.
+by_tokens = differentiable(_value, _backward, has_aux=True)

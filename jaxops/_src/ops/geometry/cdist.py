@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import with_rank
+from jaxops._src.core.arrays import false_like, with_rank
 from jaxops._src.core.dtypes import float_type, wide_type
+from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
@@ -52,6 +53,8 @@ def _partners(close: Array) -> list[Array]:
 
 
 def _gather(b: Array, partner: Array) -> Array:
+    # On an explicit mesh, `vmap` can map a gather only if it maps the array with the indices.
+    b += false_like(partner).astype(b.dtype)
     return jnp.take_along_axis(b, partner, -2, mode="clip")
 
 
@@ -59,7 +62,8 @@ def _by_closeness(close: Array, a: Array, b: Array, *ways: Callable[[], _Result]
     """Takes the way for no close pairs, for a few in each row, or for any input."""
     most = close.sum(-1, dtype=jnp.int32).max()
     tame = jnp.maximum(jnp.abs(a).max(), jnp.abs(b).max()) < 2.0 ** (jnp.finfo(a.dtype).maxexp // 4)
-    return lax.switch(jnp.where(tame & (most <= _REPAIRS), jnp.minimum(most, 1), 2), ways)
+    way = jnp.where(tame & (most <= _REPAIRS), jnp.minimum(most, 1), 2)
+    return lax.switch(max_over_lanes(way), ways)
 
 
 def _distances(a: Array, b: Array, metric: str, same: bool) -> Array:

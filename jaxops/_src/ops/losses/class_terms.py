@@ -73,7 +73,8 @@ class Summary(NamedTuple):
     smoothing: Smoothing | None
 
 
-def _is_label(x: Array, labels: Array, axis: int) -> Array:
+def is_label(x: Array, labels: Array, axis: int) -> Array:
+    """Marks each example's label among its logits."""
     return along(jnp.arange(x.shape[axis], dtype=labels.dtype), (axis,), x.ndim) == labels
 
 
@@ -82,11 +83,12 @@ def _live_weights(x: Array, weights: Array | None) -> Array:
     return jnp.where(x == -jnp.inf, jnp.zeros_like(x), 1 if weights is None else weights)
 
 
-def _label_logit(x: Array, labels: Array, axis: int) -> Array:
+def pick_label(x: Array, labels: Array, axis: int) -> Array:
+    """The label's logit, or -inf if it is not in this slice."""
     inside = (labels >= 0) & (labels < x.shape[axis])
 
     def summed() -> Array:
-        return jnp.where(_is_label(x, labels, axis), widen(x), 0).sum(axis, keepdims=True)
+        return jnp.where(is_label(x, labels, axis), widen(x), 0).sum(axis, keepdims=True)
 
     def gathered() -> Array:
         index = jnp.where(inside, labels, 0)
@@ -103,7 +105,7 @@ def _smoothing(x: Array, row_max: Array, weights: Array | None, axis: int) -> Sm
 
 
 def _exp_of_others(x: Array, labels: Array, row_max: Array, axis: int) -> Array:
-    return jnp.where(_is_label(x, labels, axis), 0, cpu.exp_nonpositive(clamped_gap(x, row_max)))
+    return jnp.where(is_label(x, labels, axis), 0, cpu.exp_nonpositive(clamped_gap(x, row_max)))
 
 
 def summarize(
@@ -114,7 +116,7 @@ def summarize(
         stats = logit_stats(x, (axis,))
         label_logit = jnp.full_like(stats.rest, -jnp.inf)
     else:
-        row_max, label_logit = Slices(x, (axis,)).max(), _label_logit(x, labels, axis)
+        row_max, label_logit = Slices(x, (axis,)).max(), pick_label(x, labels, axis)
         rest = _exp_of_others(x, labels, row_max, axis).sum(axis, keepdims=True)
         stats = LogitStats(row_max, shifted_exp(label_logit, row_max), rest)
     smoothing = _smoothing(x, stats.row_max, weights, axis) if smooth else None
@@ -161,7 +163,7 @@ def logits_cotangent(
         pull += spread * whole.smoothing.weight
     at_label = chain(pull, stats.lead * stats.inverse) - chain(g.nll, stats.rest * stats.inverse)
     elsewhere = chain(g.nll + pull, _exp_of_others(x, labels, stats.row_max, axis) * stats.inverse)
-    dx = jnp.where(_is_label(x, labels, axis), at_label, elsewhere)
+    dx = jnp.where(is_label(x, labels, axis), at_label, elsewhere)
     return dx if spread is None else dx - spread * _live_weights(x, weights)
 
 

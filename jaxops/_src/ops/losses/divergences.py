@@ -1,7 +1,6 @@
-"""Entropy and KL divergence of distributions that are given by their logits."""
+"""Entropy and divergences of distributions that are given by their logits."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,8 +10,8 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import masked, with_rank
 from jaxops._src.core.dtypes import wide_type
 from jaxops._src.core.rule import chain, differentiable, public
-from jaxops._src.numerics import cpu
 from jaxops._src.numerics.exponentials import (
+    RULED_OUT,
     LogitStats,
     clamped_gap,
     example_logits,
@@ -22,9 +21,9 @@ from jaxops._src.numerics.exponentials import (
 )
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.slices import Lazy, Slices
+from jaxops._src.ops.losses import comparison
+from jaxops._src.ops.losses.comparison import CLOSE, JS, difference, exp, exp_remainder
 from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
-
-_RULED_OUT = 1000.0  # stands in for an infinite gap between logits: `exp(-1000)` is 0 too
 
 
 def _entropy_value(
@@ -32,7 +31,7 @@ def _entropy_value(
 ) -> tuple[Array, tuple[LogitStats, Array]]:
     x = example_logits(x, where, axis)
     stats = logit_stats(x, (axis,))
-    gap = jnp.maximum(clamped_gap(x, stats.row_max), -_RULED_OUT)
+    gap = jnp.maximum(clamped_gap(x, stats.row_max), -RULED_OUT)
     mean = (shifted_exp(x, stats.row_max) * gap).sum(axis, keepdims=True) * stats.inverse
     return masked((stats.log_total - mean).squeeze(axis), where), (stats, mean)
 
@@ -82,7 +81,6 @@ def softmax_entropy(
 #     KL = log(Σe_q / Σe_p) - Σp·d = log1p(Σp·(exp(u) - 1 - u))
 #
 # The first form cancels for close distributions, and the second overflows for distant ones.
-_CLOSE = 0.5
 _SHRINK = 2.0**-20  # keeps a sum finite where its mean is
 
 
@@ -100,58 +98,25 @@ def _both(a: Array, b: Array, where: Array | None, axis: int) -> tuple[Array, Ar
     return example_logits(a, where, axis), example_logits(b, where, axis)
 
 
-def _stats(rows: Slices) -> LogitStats:
-    """Without a leader: where the small terms matter, the second form does not use their sum."""
-    row_max = rows.max()
-    return LogitStats(
-        row_max, jnp.zeros_like(row_max), rows.sum(Lazy(shifted_exp, rows.x, row_max))
-    )
-
-
-def _exp(x: Array, stats: LogitStats) -> Array:
-    return cpu.exp_nonpositive(clamped_gap(x, stats.row_max))
-
-
-def _difference(
-    a: Array, b: Array, p: LogitStats, q: LogitStats, less: Array | float = 0.0
-) -> Array:
-    """`d - less`. Logits that lie close together are subtracted first, which is exact."""
-    a, b, lift = a.astype(p.rest.dtype), b.astype(p.rest.dtype), q.row_max - p.row_max
-    from_p, from_q = shifted(a, p.row_max), shifted(b, q.row_max)
-    d = jnp.where(jnp.abs(lift) <= 1, ((b - a) - lift) - less, (from_q - from_p) - less)
-    return jnp.where(from_p == -jnp.inf, _RULED_OUT, d)
-
-
-def _exp_remainder(u: Array) -> Array:
-    """`exp(u) - 1 - u`, by its series, for `|u| < _CLOSE`."""
-    u = jnp.clip(u, -_CLOSE, _CLOSE)
-    series = jnp.zeros_like(u)
-    for n in range(2 * u.dtype.itemsize, 1, -1):
-        series = series * u + 1 / math.factorial(n)
-    return u * u * series
-
-
 def _weighted_difference(a: Array, b: Array, p: LogitStats, q: LogitStats) -> Array:
     # Where q rules out a class the divergence is inf, even if p has underflowed there.
-    d = _difference(a, b, p, q)
-    return jnp.where(d == -jnp.inf, d, _exp(a, p) * (d * _SHRINK))
+    d = difference(a, b, p, q)
+    return jnp.where(d == -jnp.inf, d, exp(a, p) * (d * _SHRINK))
 
 
 def _weighted_remainder(a: Array, b: Array, p: LogitStats, q: LogitStats, mean: Array) -> Array:
-    u, weight = _difference(a, b, p, q, mean), _exp(a, p) * p.inverse
-    weighted_exp = _exp(b, q) * (jnp.exp(-mean) * p.inverse)
-    return jnp.where(
-        jnp.abs(u) < _CLOSE, weight * _exp_remainder(u), weighted_exp - weight * (1 + u)
-    )
+    u, weight = difference(a, b, p, q, mean), exp(a, p) * p.inverse
+    weighted_exp = exp(b, q) * (jnp.exp(-mean) * p.inverse)
+    return jnp.where(jnp.abs(u) < CLOSE, weight * exp_remainder(u), weighted_exp - weight * (1 + u))
 
 
 def _kl_value(a: Array, b: Array, *, where: Array | None, axis: int) -> tuple[Array, _Comparison]:
     dtype, (a, b) = wide_type(a, b), _both(a, b, where, axis)
     rows = Slices(a, (axis,), dtype=dtype)
-    p, q = _stats(rows), _stats(Slices(b, (axis,), dtype=dtype))
+    p, q = comparison.stats(rows), comparison.stats(Slices(b, (axis,), dtype=dtype))
     mean = rows.sum(Lazy(_weighted_difference, a, b, p, q)) * p.inverse / _SHRINK
     offset = q.log_total - p.log_total
-    close = offset - mean < _CLOSE
+    close = offset - mean < CLOSE
     small = jnp.log1p(rows.sum(Lazy(_weighted_remainder, a, b, p, q, jnp.where(close, mean, 0))))
     y = jnp.where(close, small, offset - mean)
     y = jnp.where(p.empty & ~jnp.isnan(y), 0, y)
@@ -165,15 +130,30 @@ def _kl_backward(
     (p, q, mean, offset), (a, b) = saved, _both(a, b, where, axis)
     g = lax.expand_dims(masked(g, where), [axis])
     g = jnp.where((p.empty | q.empty) & ~jnp.isnan(offset), 0, g)
-    d, weight = _difference(a, b, p, q), _exp(a, p) * p.inverse
+    d, weight = difference(a, b, p, q), exp(a, p) * p.inverse
     da = safe_mul(weight, jnp.where(d == -jnp.inf, jnp.inf, mean - d))
     log_ratio = d - offset
-    near = weight * (jnp.clip(log_ratio, -1, 1) + _exp_remainder(log_ratio))
-    db = jnp.where(jnp.abs(log_ratio) < _CLOSE, near, _exp(b, q) * q.inverse - weight)
+    near = weight * (jnp.clip(log_ratio, -1, 1) + exp_remainder(log_ratio))
+    db = jnp.where(jnp.abs(log_ratio) < CLOSE, near, exp(b, q) * q.inverse - weight)
     return chain(g, jnp.where(jnp.isnan(offset), offset, da)), chain(g, db)
 
 
 _kl = differentiable(_kl_value, _kl_backward)
+
+
+def _divergence(
+    op: str, rule: Any, p_logits: Any, q_logits: Any, axis: Any, where: Any, reduction: Any
+) -> Array:
+    a, b, shape = check.pair(op, p_logits, q_logits, ("p_logits", "q_logits"))
+    axis, examples = check.class_axis(op, axis, shape)
+    shapes, last = (check.shape_of(a), check.shape_of(b)), axis - len(shape)
+    if shape not in shapes or any(len(s) < -last or s[last] != shape[last] for s in shapes):
+        raise ValueError(
+            f"{op}: `p_logits` and `q_logits` must have the same classes, and one must broadcast "
+            f"to the other, got {shapes[0]} and {shapes[1]}"
+        )
+    mask = check.mask(op, where, examples)
+    return reduce_losses(op, rule(a, b, where=mask, axis=axis), mask, reduction)
 
 
 @public
@@ -203,14 +183,49 @@ def softmax_kl_divergence(
         >>> print(jaxops.softmax_kl_divergence(logits, logits))
         0.0
     """
-    op = "softmax_kl_divergence"
-    a, b, shape = check.pair(op, p_logits, q_logits, ("p_logits", "q_logits"))
-    axis, examples = check.class_axis(op, axis, shape)
-    shapes, last = (check.shape_of(a), check.shape_of(b)), axis - len(shape)
-    if shape not in shapes or any(len(s) < -last or s[last] != shape[last] for s in shapes):
-        raise ValueError(
-            f"{op}: `p_logits` and `q_logits` must have the same classes, and one must broadcast "
-            f"to the other, got {shapes[0]} and {shapes[1]}"
-        )
-    mask = check.mask(op, where, examples)
-    return reduce_losses(op, _kl(a, b, where=mask, axis=axis), mask, reduction)
+    return _divergence("softmax_kl_divergence", _kl, p_logits, q_logits, axis, where, reduction)
+
+
+def _js_value(a: Array, b: Array, *, where: Array | None, axis: int) -> tuple[Array, Any]:
+    dtype, (a, b) = wide_type(a, b), _both(a, b, where, axis)
+    p, q = (comparison.stats(Slices(x, (axis,), dtype=dtype)) for x in (a, b))
+    saved = (p, q, JS.sums(a, b, p, q, axis))
+    return masked(JS.value(*saved).squeeze(axis), where), saved
+
+
+def _js_backward(
+    g: Array, saved: Any, a: Array, b: Array, *, where: Array | None, axis: int
+) -> tuple[Array, Array]:
+    return JS.backward(lax.expand_dims(masked(g, where), [axis]), *_both(a, b, where, axis), *saved)
+
+
+_js = differentiable(_js_value, _js_backward)
+
+
+@public
+def softmax_js_divergence(
+    p_logits: ArrayLike,
+    q_logits: ArrayLike,
+    *,
+    axis: int = -1,
+    where: ArrayLike | None = None,
+    reduction: Reduction = "none",
+) -> Array:
+    """The Jensen-Shannon divergence `(KL(p ‖ m) + KL(q ‖ m)) / 2`, with `m = (p + q) / 2`.
+
+    `p` and `q` are the softmaxes of the logits. The slope for `p_logits` is
+    `p·(log(p / m) - KL(p ‖ m)) / 2`, and likewise for `q_logits`. The result lies between 0 and
+    `log(2)`, also where either side masks classes with -inf; a row of -inf alone gives 0.
+
+    Args:
+        p_logits: The logits of one distribution.
+        q_logits: Logits of the same classes. One of the two may broadcast to the other.
+        axis: The axis of the classes.
+        where: Selects the examples that count; it has no class axis.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the selected examples.
+
+    Examples:
+        >>> print(f"{jaxops.softmax_js_divergence([0, 1, -130], [1, 0, -140]):.6f}")
+        0.110944
+    """
+    return _divergence("softmax_js_divergence", _js, p_logits, q_logits, axis, where, reduction)

@@ -1,0 +1,134 @@
+"""The chunked losses, each beside the matrix product and the stock loss that it replaces."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxops
+from benchmarks import table
+from benchmarks.cases import SIZES, Case, Function, Rng, Size, floats, labels, stock_js, stock_kl
+
+_IGNORED = -100
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    features: int
+    classes: int
+
+
+_LANGUAGE = {SIZES["16M"]: Sizes(4096, 256, 32_768), SIZES["32M"]: Sizes(8192, 4096, 128_256)}
+_PAIRS = {SIZES["16M"]: Sizes(8192, 256, 0), SIZES["32M"]: Sizes(32_768, 1024, 0)}
+
+
+def _sizes(size: Size | Sizes, large: dict[Size, Sizes]) -> Sizes:
+    if isinstance(size, Sizes):
+        return size
+    return large.get(size) or Sizes(size[0], max(4, size[1] // 16), 8 * size[1])
+
+
+def _scaled(rng: Rng, shape: tuple[int, int], features: int) -> Any:
+    x = floats(rng, shape)
+    return x if rng is None else x / (2 * features**0.5)
+
+
+def _projection(rng: Rng, size: Size | Sizes) -> list[Any]:
+    tokens, features, classes = _sizes(size, _LANGUAGE)
+    return [floats(rng, (tokens, features)), _scaled(rng, (features, classes), features)]
+
+
+def _labelled(rng: Rng, size: Size | Sizes, masked: float = 0.0) -> list[Any]:
+    hidden, kernel = _projection(rng, size)
+    targets = labels(rng, hidden.shape[:1], kernel.shape[1])
+    if masked and rng is not None:
+        targets[rng.permutation(len(targets))[: int(masked * len(targets))]] = _IGNORED
+    return [hidden, kernel, targets]
+
+
+def _with_teacher(rng: Rng, size: Size | Sizes) -> list[Any]:
+    return _projection(rng, size) + _projection(rng, size)
+
+
+def _pairs(scalars: list[float], rng: Rng, size: Size | Sizes) -> list[Any]:
+    shape = _sizes(size, _PAIRS)[:2]
+    given = (floats(rng, ()) if rng is None else np.array(x, np.float32) for x in scalars)
+    return [_scaled(rng, shape, shape[1]), _scaled(rng, shape, shape[1]), *given]
+
+
+def stock_linear_loss(hidden: Any, kernel: Any, targets: Any) -> Any:
+    return optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, targets)
+
+
+def _checkpointed_chunks(hidden: Any, kernel: Any, targets: Any) -> Any:
+    size = min(256, len(targets))
+    chunks = (hidden.reshape(-1, size, hidden.shape[-1]), targets.reshape(-1, size))
+    chunk_loss = jax.checkpoint(lambda chunk: stock_linear_loss(chunk[0], kernel, chunk[1]))
+    return jax.lax.map(chunk_loss, chunks).reshape(-1)
+
+
+def _stock_masked(hidden: Any, kernel: Any, targets: Any) -> Any:
+    losses = stock_linear_loss(hidden, kernel, jnp.maximum(targets, 0))
+    return jnp.where(targets == _IGNORED, 0, losses)
+
+
+def _stock_stats(hidden: Any, kernel: Any, targets: Any) -> Any:
+    log_probs = jax.nn.log_softmax(hidden @ kernel)
+    entropy = -(jnp.exp(log_probs) * log_probs).sum(-1)
+    return jnp.take_along_axis(log_probs, targets[:, None], -1)[:, 0] + entropy / 4
+
+
+def _our_stats(*args: Any) -> Any:
+    stats = jaxops.linear_token_stats(*args)
+    return stats.log_prob + stats.entropy / 4
+
+
+def _mean(fun: Function) -> Function:
+    return lambda *args: fun(*args).mean()
+
+
+def _both_reductions(
+    name: str, inputs: Any, stock: Function, learned: int = 2, **options: Any
+) -> list[Case]:
+    op, variant = getattr(jaxops, name), "".join(f"{x}, " for x in options.values())
+    ours, each = partial(op, **options), "pair" if "contrastive" in name else "token"
+    mean = partial(ours, reduction="mean")
+    return [
+        Case(f"{name}[{variant}mean]", "chunked", inputs, mean, _mean(stock), learned),
+        Case(f"{name}[{variant}per {each}]", "chunked", inputs, ours, stock, learned),
+    ]
+
+
+def _distillation(divergence: str, stock: Function) -> list[Case]:
+    def plain(hidden: Any, kernel: Any, teacher_hidden: Any, teacher_kernel: Any) -> Any:
+        return stock(teacher_hidden @ teacher_kernel, hidden @ kernel)
+
+    return _both_reductions("linear_distillation_loss", _with_teacher, plain, divergence=divergence)
+
+
+_ignoring = partial(jaxops.linear_cross_entropy, ignore_index=_IGNORED)
+_mostly_masked = partial(_labelled, masked=0.6)
+
+# fmt: off
+CHUNKED = [
+    Case("linear_cross_entropy[mean]", "chunked", _labelled,
+         partial(jaxops.linear_cross_entropy, reduction="mean"), _mean(stock_linear_loss), 2,
+         {"lax.map": _mean(_checkpointed_chunks)}),
+    Case("linear_cross_entropy[per token]", "chunked", _labelled, jaxops.linear_cross_entropy,
+         stock_linear_loss, 2, {"lax.map": _checkpointed_chunks}),
+    Case("linear_cross_entropy[mean, 60% masked]", "chunked", _mostly_masked,
+         partial(_ignoring, reduction="mean"),
+         lambda *args: _stock_masked(*args).sum() / (args[2] != _IGNORED).sum(), 2),
+    Case("linear_cross_entropy[per token, 60% masked]", "chunked", _mostly_masked, _ignoring,
+         _stock_masked, 2),
+    Case("linear_token_stats", "chunked", _labelled, _our_stats, _stock_stats, 2),
+    *_distillation("kl", stock_kl),
+    *_distillation("js", stock_js),
+    Case("softmax_contrastive_loss[mean]", "chunked", partial(_pairs, [10]),
+         partial(jaxops.softmax_contrastive_loss, reduction="mean"), _mean(table.clip_loss), 3),
+    *_both_reductions("sigmoid_contrastive_loss", partial(_pairs, [10, -10]), table.siglip_loss, 4),
+]
+# fmt: on

@@ -1,0 +1,147 @@
+"""Post-trains DistilGPT2 in four ways, each with jaxops and with stock JAX, and compares.
+
+Each sequence of the text is cut into a prompt, which no loss counts, and a response.
+"""
+
+import sys
+from functools import partial
+
+import gpt2
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxops
+
+
+def log_prob_and_entropy(version, config, params, tokens, mask):
+    hidden, kernel = gpt2.output_layer(version, config, params, tokens[:, :-1])
+    if version == "jaxops":
+        return jaxops.linear_token_stats(hidden, kernel, tokens[:, 1:], where=mask)[:2]
+    log_probs = jax.nn.log_softmax(hidden @ kernel)
+    chosen = jnp.take_along_axis(log_probs, tokens[:, 1:, None], -1)[..., 0]
+    return jnp.where(mask, chosen, 0), jnp.where(mask, -(jnp.exp(log_probs) * log_probs).sum(-1), 0)
+
+
+def reference(config, params):
+    """`(tokens, mask) -> log-probabilities` of the model as it is before training."""
+    both = jax.jit(partial(log_prob_and_entropy, "jaxops", config))
+    return lambda tokens, mask: both(params, tokens, mask)[0]
+
+
+# Each method returns its loss, `(version, params, batch) -> scalar`, and its batches.
+
+
+def fine_tuning(args, config, params, sequences, masks):
+    def loss(version, params, batch):
+        tokens, mask = batch
+        hidden, kernel = gpt2.output_layer(version, config, params, tokens[:, :-1])
+        labels = tokens[:, 1:]
+        if version == "jaxops":
+            return jaxops.linear_cross_entropy(hidden, kernel, labels, where=mask, reduction="mean")
+        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, labels)
+        return losses.mean(where=mask)
+
+    return loss, list(zip(sequences, masks, strict=True))
+
+
+def distillation(args, config, params, sequences, masks, temperature=2.0):
+    def loss(version, params, batch):
+        tokens, mask, teacher = batch
+        student = gpt2.output_layer(version, config, params, tokens[:, :-1])
+        if version == "jaxops":
+            return jaxops.linear_distillation_loss(
+                *student, *teacher, temperature=temperature, where=mask, reduction="mean"
+            )
+        p, q = (jax.nn.log_softmax(h @ kernel / temperature) for h, kernel in (teacher, student))
+        return optax.kl_divergence_with_log_targets(q, p).mean(where=mask)
+
+    teacher_config, teacher = gpt2.load(args.teacher)
+    states = jax.jit(lambda *args: gpt2.output_layer("jaxops", teacher_config, *args)[0])
+    kernel = jnp.array(teacher["wte.weight"].T)
+    return loss, [
+        (tokens, mask, (states(teacher, tokens[:, :-1]), kernel))
+        for tokens, mask in zip(sequences, masks, strict=True)
+    ]
+
+
+def dpo(args, config, params, sequences, masks, beta=0.1):
+    """Prefers a prompt's own response to the same tokens in reverse."""
+
+    def loss(version, params, batch):
+        tokens, mask, before = batch
+        log_prob, _ = log_prob_and_entropy(version, config, params, tokens, mask)
+        chosen, rejected = (log_prob - before).sum(-1).reshape(2, -1)
+        return -jax.nn.log_sigmoid(beta * (chosen - rejected)).mean()
+
+    before, batches = reference(config, params), []
+    for chosen, mask in zip(sequences, masks, strict=True):
+        rejected = chosen.copy()
+        for row, counted in zip(rejected[:, 1:], mask, strict=True):
+            row[counted] = row[counted][::-1]
+        pairs = np.concatenate([chosen, rejected]), np.concatenate([mask, mask])
+        batches.append((*pairs, before(*pairs)))
+    return loss, batches
+
+
+def sample(config, params, tokens, start):
+    """The tokens, with the model's own from `start` on."""
+
+    @jax.jit
+    def extend(params, tokens, i):
+        hidden, kernel = gpt2.output_layer("jaxops", config, params, tokens[:, :-1])
+        drawn = jax.random.categorical(jax.random.key(i), hidden[:, i - 1] @ kernel)
+        return tokens.at[:, i].set(drawn)
+
+    for i in range(start, tokens.shape[1]):
+        tokens = extend(params, tokens, i)
+    return np.asarray(tokens)
+
+
+def grpo(args, config, params, sequences, masks, clip=0.2, kl_weight=0.04, bonus=0.01):
+    """Samples one group of short responses, and rewards common tokens, which have low numbers."""
+
+    def loss(version, params, batch):
+        tokens, mask, before, advantage = batch
+        log_prob, entropy = log_prob_and_entropy(version, config, params, tokens, mask)
+        # Mask before `exp`: afterwards, a zero cotangent would meet its overflow and give NaN.
+        d = jnp.where(mask, before - log_prob, 0)
+        ratio, kl = jnp.exp(-d), jnp.expm1(d) - d
+        gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+        return (kl_weight * kl - gain - bonus * entropy).mean(where=mask)
+
+    start = max(1, args.length - 15)
+    tokens = sample(config, params, np.tile(sequences[0, 0], (args.batch, 1)), start)
+    mask = np.broadcast_to(np.arange(1, args.length + 1) >= start, masks[0].shape)
+    advantage = jax.nn.standardize(-np.log1p(tokens[:, start:]).mean(-1))[:, None]
+    # Whatever a rollout buffer holds under the mask does no harm.
+    before = jnp.where(mask, reference(config, params)(tokens, mask), 120)
+    return loss, [(tokens, mask, before, advantage)] * args.steps
+
+
+METHODS = {method.__name__: method for method in (fine_tuning, distillation, dpo, grpo)}
+
+
+def main():
+    parser = gpt2.options(__doc__)
+    parser.add_argument("--teacher", default="openai-community/gpt2", help="as --model")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.set_defaults(rate=1e-5)
+    args, config, params, sequences = gpt2.prepare(parser)
+    params = jax.device_put(params)
+    prompts = np.random.default_rng(0).uniform(0.4, 0.8, (args.steps, args.batch, 1))
+    masks = np.arange(args.length) >= np.floor(prompts * args.length)
+
+    differing = []
+    for name in args.methods:
+        print(f"\n{name}", flush=True)
+        loss, batches = METHODS[name](args, config, params, sequences, masks)
+        if not gpt2.compare(loss, params, batches, args.rate):
+            differing.append(name)
+    if differing:
+        sys.exit(f"the losses of {', '.join(differing)} differ by more than {gpt2.TOLERANCE}")
+
+
+if __name__ == "__main__":
+    main()

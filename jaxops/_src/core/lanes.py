@@ -1,0 +1,36 @@
+"""What an op can learn about an enclosing `vmap`. Each answer is the same in all lanes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+from jaxops._src.core.arrays import false_like
+
+
+@custom_vmap
+def max_over_lanes(count: Array) -> Array:
+    """The largest count of any lane. A branch on it stays a branch, and copies nothing."""
+    return count
+
+
+@max_over_lanes.def_vmap
+def _(size: int, mapped: Any, counts: Array) -> tuple[Array, bool]:
+    return max_over_lanes(counts.max(0, initial=0)), False
+
+
+@custom_vmap
+def _shared(x: Array, others: list[Array]) -> Array:
+    return jnp.zeros((), bool)
+
+
+@_shared.def_vmap
+def _(size: int, mapped: Any, x: Array, others: list[Array]) -> tuple[Array, bool]:
+    return _shared(x, others) if mapped[0] else jnp.ones((), bool), False
+
+
+def lanes_share(x: Array, others: Any) -> Array:
+    """Whether a `vmap` maps one of the others and not `x`. The compiler sees a constant."""
+    return _shared(false_like(x), list(map(false_like, jax.tree.leaves(others))))

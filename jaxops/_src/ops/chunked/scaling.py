@@ -1,0 +1,77 @@
+"""The soft cap and the temperature, between a projection and its loss."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.rule import chain
+from jaxops._src.numerics.guarded import safe_mul
+from jaxops._src.numerics.logistic import sigmoid_slope
+
+
+class Scaling(NamedTuple):
+    """The scalars of `softcap·tanh(x / softcap) / temperature`, or their cotangents."""
+
+    softcap: Array | None = None
+    temperature: Array | None = None
+
+    @property
+    def gain(self) -> Array | float:
+        """The slope at 0."""
+        t = self.temperature
+        return 1.0 if t is None else jnp.where(t > 0, 1 / t, jnp.nan)
+
+
+def _positive(op: str, name: str, value: Any, alternative: str = "") -> Any:
+    value = check.scalar(op, name, value)
+    if isinstance(value, float) and not 0 < value < math.inf:
+        raise ValueError(f"{op}: `{name}` must be positive and finite{alternative}, got {value}")
+    return value
+
+
+def check_scaling(op: str, softcap: Any = None, temperature: Any = 1.0) -> Scaling:
+    """The scaling, from what the user passed."""
+    return Scaling(
+        None if softcap is None else _positive(op, "softcap", softcap, ", or None"),
+        None if check.is_plain(temperature, 1) else _positive(op, "temperature", temperature),
+    )
+
+
+def _live(x: Array) -> Array:
+    return jnp.where(x == -jnp.inf, 0, x)
+
+
+def _capped(x: Array, cap: Array | None) -> Array:
+    return x if cap is None else jnp.where(x == -jnp.inf, x, cap * jnp.tanh(_live(x) / cap))
+
+
+def rescale(x: Array, scaling: Scaling) -> Array:
+    """The scaled logits; -inf stays -inf."""
+    x = _capped(x, scaling.softcap)
+    return x if scaling.temperature is None else times(x, scaling.gain)
+
+
+def times(x: Array, factor: Array | float) -> Array:
+    """`x * factor`, where -inf stays -inf whatever the factor."""
+    return jnp.where(x == -jnp.inf, x, _live(x) * factor)
+
+
+def times_backward(g: Array, x: Array, factor: Array | float) -> tuple[Array, Array]:
+    """The cotangents of the arguments of `times`."""
+    return g * factor, chain(g, _live(x)).sum()
+
+
+def rescale_backward(g: Array, x: Array, scaling: Scaling) -> tuple[Array, Scaling]:
+    """The cotangents of the arguments of `rescale`."""
+    dcap = dtemperature = None
+    if scaling.temperature is not None:
+        g, dgain = times_backward(g, _capped(x, scaling.softcap), scaling.gain)
+        dtemperature = -dgain * scaling.gain**2
+    if scaling.softcap is not None:
+        u = _live(x) / scaling.softcap
+        slope = 4 * sigmoid_slope(2 * u)  # 1 - tanh(u)², without its cancellation
+        g, dcap = chain(g, slope), chain(g, jnp.tanh(u) - safe_mul(slope, u)).sum()
+    return g, Scaling(dcap, dtemperature)
