@@ -58,10 +58,13 @@ def _product_seconds(step: _Step, steps: dict[str, _Step]) -> float:
 def _fusion_bytes(step: _Step, inner: dict[str, _Step]) -> float:
     """What a kernel moves. Slices and updates in place count only their own size."""
 
+    def users(value: _Step) -> list[_Step]:
+        return [s for s in inner.values() if value.name in s.operands]
+
     def read(value: _Step) -> float:
         total = 0.0
-        for user in (s for s in inner.values() if value.name in s.operands):
-            if user.opcode == "bitcast":
+        for user in users(value):
+            if user.opcode == "bitcast" or (user.opcode == "select" and users(user)):
                 total += read(user)
             elif user.opcode in ("slice", "dynamic-slice", "gather"):
                 total += _bytes(user.shape)

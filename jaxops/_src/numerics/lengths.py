@@ -4,12 +4,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxops._src.core.dtypes import DType
 from jaxops._src.core.rule import chain
 from jaxops._src.numerics import cpu
 from jaxops._src.numerics.guarded import finite, safe_div, safe_sqrt
 from jaxops._src.numerics.slices import Lazy, Operand
+
+
+def power_of_two(exponent: Array, dtype: DType) -> Array:
+    """`2**exponent`, for a normal result. `jnp.ldexp` fails under `vmap` on an explicit mesh."""
+    limits = jnp.finfo(dtype)
+    biased = (exponent + limits.maxexp - 1).astype(f"int{limits.bits}")
+    return lax.bitcast_convert_type(biased << limits.nmant, dtype)
 
 
 class Length(NamedTuple):

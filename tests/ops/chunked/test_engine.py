@@ -125,7 +125,10 @@ def _bytes(case, setting, sizes):
 def test_never_more_memory_than_stock(case, setting):
     sizes = Sizes(16_384, 128, 0) if "contrastive" in case.name else Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
-    assert ours <= 1.001 * stock  # the plain form also keeps a few numbers for each token
+    # Under `vmap` the plain form runs. It keeps a copy of the hidden states without their NaNs,
+    # and a few numbers for each token.
+    extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0
+    assert ours <= stock + extra
 
 
 @pytest.mark.parametrize("case", UNMASKED, ids=lambda case: case.name)

@@ -23,6 +23,7 @@ from jaxops._src.ops.chunked.projection import (
     Projection,
     project_backward,
     rounding_unit,
+    spared,
     with_frozen_teacher,
 )
 
@@ -39,7 +40,10 @@ def _no_classes(p: Projection, labels: Array) -> Chunk:
 
 
 def _summarize(p: Projection, params: Any, rows: Rows, columns: Columns, each: Pass) -> Any:
-    """One pass over this device's classes. `rows.extra` holds the results of earlier passes."""
+    """One pass over this device's classes, as a step of `TokenChunks.loop`.
+
+    `rows.extra` holds the results of earlier passes.
+    """
     p = rows.of(p)
 
     def add_chunk(so_far: Any, columns: Columns) -> Any:
@@ -47,9 +51,10 @@ def _summarize(p: Projection, params: Any, rows: Rows, columns: Columns, each: P
         return found if so_far is None else each.merge(so_far, found)
 
     if columns.size == columns.length:
-        return add_chunk(None, columns)
+        return None, add_chunk(None, columns)
     nothing = each.summarize(_no_classes(p, rows.labels), params, *rows.extra)
-    return columns.loop(add_chunk, jax.tree.map(lambda x: vary_together([x, p.hidden])[0], nothing))
+    nothing = jax.tree.map(lambda x: vary_together([x, p.hidden])[0], nothing)
+    return None, columns.loop(add_chunk, nothing)
 
 
 def _merge_devices(part: Any, each: Pass, axis_name: AxisName) -> Any:
@@ -79,12 +84,13 @@ def _value(
     p: Projection, params: Any, *, labels: Array, where: Array | None, walk: Walk
 ) -> tuple[Any, Any]:
     def summarize(plan: Plan) -> tuple[Any, ...]:
-        columns, summary = _columns(p, plan, walk), ()
+        columns = _columns(p, plan, walk)
+        summary: tuple[Any, ...] = ()
         for each in walk.loss.passes:
             rows = Rows(p.hidden, p.teacher_hidden, labels, where, summary)
             tokens = TokenChunks(rows, plan.tokens)
             step = functools.partial(_summarize, p, params, columns=columns, each=each)
-            _, found = tokens.loop(lambda rows, step=step: (None, step(rows)))
+            _, found = tokens.loop(step)
             summary += (_merge_devices(tokens.restore(found), each, walk.axis_name),)
         return summary
 
@@ -93,7 +99,7 @@ def _value(
     return on_first_device(results, walk.axis_name), summary
 
 
-def idle_tokens(g: Any, walk: Walk) -> Array:
+def _idle_tokens(g: Any, walk: Walk) -> Array:
     """The tokens whose logits get no cotangent."""
     idle = functools.reduce(operator.and_, (x == 0 for x in jax.tree.leaves(g)))
     return idle.all(keepdims=True) & idle if walk.loss.reads_columns else idle
@@ -102,7 +108,8 @@ def idle_tokens(g: Any, walk: Walk) -> Array:
 def _walk_back(
     plan: Plan, rows: Rows, p: Projection, params: Any, walk: Walk
 ) -> tuple[Projection, Any]:
-    (g, summary), unit = rows.extra, 1.0
+    g, summary = rows.extra
+    unit: Array | float = 1.0
     if plan.narrow:
         unit = rounding_unit(g, walk.loss.steepest(params))
         rows = rows._replace(extra=(jax.tree.map(lambda x: x / unit, g), summary))
@@ -115,7 +122,7 @@ def _walk_back(
             part, (g, summary) = rows.of(narrowed), rows.extra
             g = jax.tree.map(lambda x: masked(x, rows.where), g)
             dx, dparams = walk.loss.backward(g, summary, columns.chunk(part, rows.labels), params)
-            d = project_backward(dx, part, idle_tokens(g, walk), narrow=plan.narrow)
+            d = project_backward(dx, part, narrow=plan.narrow)
             return ((d.kernel, d.bias), dparams), d.hidden
 
         (found, more), dhidden = tokens.loop(step, dhidden)
@@ -141,10 +148,11 @@ def _backward(
 ) -> tuple[Projection, Any]:
     g = jax.tree.map(lambda x: masked(x, where), on_first_device(g, walk.axis_name))
     g = jax.tree.map(lambda x: sum_across(x, walk.axis_name), g)
-    rows = Rows(p.hidden, p.teacher_hidden, labels, where, (g, summary))
+    idle = _idle_tokens(g, walk)
+    rows = Rows(spared(p.hidden, idle), p.teacher_hidden, labels, where, (g, summary))
     walk_back = functools.partial(_walk_back, rows=rows, p=p, params=params, walk=walk)
     d, dparams = walk.planned(walk_back, p, whole_rows=False, masks=where is not None)
-    return with_frozen_teacher(d, p), dparams
+    return with_frozen_teacher(d._replace(hidden=spared(d.hidden, idle)), p), dparams
 
 
 #: `by_classes(p, params, labels=, where=, walk=)` gives both kinds of result, on the first device.

@@ -54,9 +54,10 @@ class _Softmax:
     def backward(self, g: Array, summary: Any, chunk: Chunk, params: Array) -> tuple[Array, Array]:
         (rows, columns), x = summary[0], times(chunk.logits, params)
         dterms = Terms(g / 2, jnp.zeros_like(g), jnp.zeros_like(g))
-        turned = jax.tree.map(lambda by_pair: by_pair[chunk.classes].T, (dterms, columns))
+        dturned, turned = jax.tree.map(lambda by_pair: by_pair[chunk.classes].T, (dterms, columns))
         dx = logits_cotangent(dterms, rows, x, chunk.positions, 1)
-        dx += jnp.where(x == -jnp.inf, 0, logits_cotangent(*turned, x, chunk.classes[None], 0))
+        by_columns = logits_cotangent(dturned, turned, x, chunk.classes[None], 0)
+        dx += jnp.where(x == -jnp.inf, 0, by_columns)
         return times_backward(dx, chunk.logits, params)
 
     def steepest(self, params: Array) -> Array:

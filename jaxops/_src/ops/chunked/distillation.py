@@ -51,8 +51,8 @@ class _Distillation:
             return [comparison.stats(Slices(x, axes)) for x in self._logits(chunk, scaling)]
 
         def compare(chunk: Chunk, scaling: Scaling, stats: Any) -> Any:
-            axis = chunk.logits.ndim - 1
-            return self.divergence.sums(*self._logits(chunk, scaling), *stats, axis)
+            (a, b), (p, q) = self._logits(chunk, scaling), stats
+            return self.divergence.sums(a, b, p, q, a.ndim - 1)
 
         return [
             Pass(normalize, lambda a, b: list(map(_merge_stats, a, b))),
@@ -60,11 +60,13 @@ class _Distillation:
         ]
 
     def value(self, summary: Any, labels: Array, params: Scaling) -> tuple[Array, None]:
-        return self.divergence.value(*summary[0], summary[1]), None
+        (p, q), sums = summary
+        return self.divergence.value(p, q, sums), None
 
     def backward(self, g: Array, summary: Any, chunk: Chunk, params: Scaling) -> tuple[Array, Any]:
-        both = self.divergence.backward(g, *self._logits(chunk, params), *summary[0], summary[1])
-        dteacher, dstudent = self._ordered(*both)
+        (a, b), ((p, q), sums) = self._logits(chunk, params), summary
+        dteacher, dstudent = self._ordered(*self.divergence.backward(g, a, b, p, q, sums))
+        assert chunk.teacher_logits is not None
         dx, dparams = rescale_backward(dstudent, chunk.logits, params)
         _, through_teacher = rescale_backward(dteacher, chunk.teacher_logits, params)
         return dx, jax.tree.map(jnp.add, dparams, through_teacher)

@@ -21,9 +21,12 @@ T = TypeVar("T")
 
 
 def zeros(shapes: T, model: Array, dtype: Any = None) -> T:
-    """A tree of zeros that lie on the mesh of `model`, and vary across devices as it does."""
+    """A tree of zeros that lie on the mesh of `model`, and vary across devices as it does.
+
+    They are negative, or XLA:GPU would share them with a later mask, and write them out twice.
+    """
     zero = false_like(model)
-    return jax.tree.map(lambda x: lax.broadcast(zero.astype(dtype or x.dtype), x.shape), shapes)
+    return jax.tree.map(lambda x: lax.broadcast(-zero.astype(dtype or x.dtype), x.shape), shapes)
 
 
 def _loop(

@@ -58,7 +58,7 @@ def _project(p: Projection) -> _Logits:
     return project(_filled(p, jnp.nan))
 
 
-_project.defjvp(lambda p, dp: (_project(*p), jax.jvp(project, (_filled(*p, 0),), dp)[1]))
+_project.defjvp(lambda p, dp: (_project(*p), jax.jvp(project, (_filled(p[0], 0),), dp)[1]))
 
 
 def all_at_once(

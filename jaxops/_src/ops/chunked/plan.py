@@ -27,7 +27,7 @@ class _Platform(NamedTuple):
     narrow: bool
 
 
-_CPU = _Platform(tokens=512, logits=2**22, narrow=False)
+_CPU = _Platform(tokens=512, logits=2**23, narrow=False)
 _ACCELERATOR = _Platform(tokens=1024, logits=2**27, narrow=True)
 _SMALL = 2**20  # so few logits are not worth a second chunk
 _LANES = 128  # accelerators multiply tiles of this width

@@ -79,21 +79,19 @@ def project(p: Projection) -> tuple[Array, Array | None]:
     return x, _product(*lax.stop_gradient((p.teacher_hidden, p.teacher_kernel)), axes, p.dtype)
 
 
-def project_backward(g: Array, p: Projection, idle: Array, *, narrow: bool) -> Projection:
-    """The wide cotangents of the student's operands. `narrow` rounds `g` to bfloat16.
-
-    An `idle` token has no cotangent, and must not spread a NaN.
-    """
-
-    def spared(x: Array) -> Array:
-        return jnp.where(idle & ~jnp.isfinite(x), 0, x)
-
+def project_backward(g: Array, p: Projection, *, narrow: bool) -> Projection:
+    """The wide cotangents of the student's operands. `narrow` rounds `g` to bfloat16."""
     tokens, operand = tuple(range(g.ndim - 1)), g.astype(jnp.bfloat16) if narrow else g
     return Projection(
-        spared(_product(operand, p.kernel, ((g.ndim - 1,), (1,)), p.dtype)),
-        _product(spared(p.hidden), operand, (tokens, tokens), p.dtype),
+        _product(operand, p.kernel, ((g.ndim - 1,), (1,)), p.dtype),
+        _product(p.hidden, operand, (tokens, tokens), p.dtype),
         None if p.bias is None else g.sum(tokens),
     )
+
+
+def spared(x: Array, idle: Array) -> Array:
+    """Hidden states or their cotangent. A token without a cotangent must not spread a NaN."""
+    return jnp.where(idle & ~jnp.isfinite(x), 0, x)
 
 
 def rounding_unit(g: Any, steepest: Array | float) -> Array:

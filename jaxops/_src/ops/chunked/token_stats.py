@@ -128,7 +128,8 @@ class Beliefs:
 
 def token_stats(results: tuple[Any, Array]) -> TokenStats:
     """The results of `Beliefs`, as the user gets them."""
-    return TokenStats(*results[0], results[1] - 1)
+    (log_prob, entropy, logsumexp), best = results
+    return TokenStats(log_prob, entropy, logsumexp, best - 1)
 
 
 @public

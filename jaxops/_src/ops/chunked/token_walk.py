@@ -21,6 +21,7 @@ from jaxops._src.ops.chunked.projection import (
     Projection,
     project_backward,
     rounding_unit,
+    spared,
     with_frozen_teacher,
 )
 from jaxops._src.ops.losses.reduction import mean_factor
@@ -48,9 +49,10 @@ def _value(
             chunk = Columns.of(part, None, 1).chunk(part, rows.labels)
             summary = summarize_whole(walk.loss, chunk, params)
             dx, dparams = walk.loss.backward(g, summary, chunk, params)
-            d = project_backward(dx, part, g == 0, narrow=plan.narrow)
+            part = part._replace(hidden=spared(part.hidden, g == 0))
+            d = project_backward(dx, part, narrow=plan.narrow)
             results = walk.loss.value(summary, rows.labels, params)
-            return ((d.kernel, d.bias), dparams), (d.hidden, results)
+            return ((d.kernel, d.bias), dparams), (spared(d.hidden, g == 0), results)
 
         rows = Rows(p.hidden, p.teacher_hidden, labels, where, shares / unit)
         tokens = TokenChunks(rows, plan.tokens)

@@ -195,7 +195,7 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     The bulk comes from matrix products. Pairs that are too close for those, below a few percent
     of the points' extent, come from their differences: one by one if no point has more than four,
     and otherwise all pairs do, in a loop over the features that is several times slower.
-    `"cityblock"` always takes that loop. Under `vmap` every way runs; batch axes avoid that.
+    `"cityblock"` always takes that loop. Under `vmap`, all lanes take the slowest lane's way.
 
     Second derivatives need no N × M × D array either, but four to seven times the memory of the
     gradient: 120 MiB for 23 at 1024 × 1024 × 512.

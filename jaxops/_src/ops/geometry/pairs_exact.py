@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.numerics.guarded import safe_sqrt
+from jaxops._src.numerics.lengths import power_of_two
 
 _BLOCK = 16  # features added to the N × M sums in one pass over them
 _GROUP = 64  # blocks that share a running sum; in a longer one the rounding errors add up
@@ -54,7 +55,7 @@ def _lift(x: Array) -> Array:
     magnitudes = jnp.where(jnp.isfinite(x), jnp.abs(lax.stop_gradient(x)), 0)
     _, exponent = jnp.frexp(jnp.maximum(magnitudes.max(-1, initial=0), jnp.finfo(x.dtype).tiny))
     reach = jnp.finfo(x.dtype).maxexp - 8
-    return jnp.ldexp(jnp.ones_like(exponent, x.dtype), jnp.minimum(48 - exponent, reach))
+    return power_of_two(jnp.minimum(48 - exponent, reach), x.dtype)
 
 
 def euclidean(a: Array, b: Array) -> Array:

@@ -5,6 +5,8 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._src.numerics.lengths import power_of_two
+
 _product = partial(jnp.einsum, precision="highest")
 _dots = partial(_product, "...nd,...md->...nm")
 
@@ -37,7 +39,7 @@ def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
     limits = jnp.finfo(a.dtype)
     largest = jnp.maximum(*(_squares(x).max(-1, keepdims=True) for x in (a, b)))[..., None]
     exponent = (jnp.frexp(jnp.maximum(largest, limits.tiny))[1] - limits.nmant + 3) // 2
-    step = jnp.ldexp(jnp.ones_like(largest), exponent)
+    step = power_of_two(exponent, a.dtype)
     a, b = a / step, b / step
     whole_a, whole_b = jnp.round(a), jnp.round(b)
     rest_a, rest_b = a - whole_a, b - whole_b
