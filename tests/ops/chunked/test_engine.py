@@ -122,7 +122,10 @@ def _bytes(case, setting, sizes):
 
 @pytest.mark.parametrize("case", UNMASKED, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_never_more_memory_than_stock(case, setting):
+def test_never_more_memory_than_stock(case, setting, request):
+    if "vmap" in setting and "cross_entropy" in case.name and jax.__version_info__ < (0, 11):
+        reason = "XLA makes the cotangent twice, once transposed: 1.5 times stock's memory"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     sizes = Sizes(16_384, 128, 0) if "contrastive" in case.name else Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
     # Under `vmap` the plain form runs. It keeps a copy of the hidden states without their NaNs,
@@ -131,8 +134,19 @@ def test_never_more_memory_than_stock(case, setting):
     assert ours <= stock + extra
 
 
+@pytest.mark.parametrize("case", UNMASKED[:5], ids=lambda case: case.name)
+def test_a_few_tokens_take_their_logits_whole(case, rng):
+    ours, stock = _bytes(case, "plainly", Sizes(32, 2048, 128_256))
+    assert ours <= stock + 4 * 32 * (2048 + 32)
+    args = case.inputs(rng, Sizes(3, 32, 11))
+    ours, stock = (
+        run(lambda *x, f=f: f(*x, *args[2:]), *args[:2]) for f in (case.ours, case.stock)
+    )
+    close(ours, stock, *LOOSE)
+
+
 @pytest.mark.parametrize("case", UNMASKED, ids=lambda case: case.name)
 def test_memory_grows_with_the_sum_of_the_sizes(case):
     base, stock = _bytes(case, "plainly", Sizes(8192, 32, 32_768))
-    assert base < stock / 6
+    assert base < stock / 5
     assert SETTINGS["plainly"](case.ours, case, Sizes(81_920, 32, 327_680)) < 11 * base

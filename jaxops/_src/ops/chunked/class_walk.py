@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.dtypes import float_type
@@ -26,6 +27,9 @@ from jaxops._src.ops.chunked.projection import (
     spared,
     with_frozen_teacher,
 )
+
+#: The name under which a `jax.checkpoint` can keep what the forward walk found.
+SUMMARY = "jaxops.summary"
 
 
 def _columns(p: Projection, plan: Plan, walk: Walk) -> Columns:
@@ -95,6 +99,7 @@ def _value(
         return summary
 
     summary = walk.planned(summarize, p, whole_rows=False, masks=where is not None)
+    summary = jax.tree.map(lambda x: checkpoint_name(x, SUMMARY), summary)
     results = jax.tree.map(lambda x: masked(x, where, 0), walk.loss.value(summary, labels, params))
     return on_first_device(results, walk.axis_name), summary
 

@@ -15,7 +15,7 @@ from jaxops._src.core.rule import chain, compiled
 from jaxops._src.core.sharding import AxisName, auto_partitioned, layout, mesh_size, sum_across
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.ops.chunked.chunk import ChunkLoss
-from jaxops._src.ops.chunked.class_walk import by_classes
+from jaxops._src.ops.chunked.class_walk import SUMMARY, by_classes
 from jaxops._src.ops.chunked.plain_form import all_at_once
 from jaxops._src.ops.chunked.plan import Walk
 from jaxops._src.ops.chunked.projection import Projection
@@ -42,6 +42,12 @@ def _has_many_tokens(p: Projection) -> bool:
     return not is_static(tokens) or tokens >= 2 * p.hidden.shape[-1]
 
 
+def _has_few_tokens(p: Projection) -> bool:
+    """Whether all logits are smaller than a chunk of the kernel's gradient, an eighth of it."""
+    logits = math.prod(p.hidden.shape[:-1]) * p.dtype.itemsize
+    return 8 * logits < p.hidden.shape[-1] * p.kernel.dtype.itemsize
+
+
 def _per_token(p: Projection, params: Any, labels: Array, where: Array | None, walk: Walk) -> Any:
     def walked() -> Any:
         results = by_classes(p, params, labels=labels, where=where, walk=walk)
@@ -49,9 +55,15 @@ def _per_token(p: Projection, params: Any, labels: Array, where: Array | None, w
 
     if _has_many_tokens(p) or walk.axis_name is not None:
         return walked()
-    plain = jax.checkpoint(partial(all_at_once, loss=walk.loss), prevent_cse=False)
+    plain = partial(all_at_once, p, params, labels, where, walk.loss)
+    if _has_few_tokens(p) and walk.chunk_size is None:
+        return jax.checkpoint(plain, prevent_cse=False)()
     shared = lanes_share(p.kernel, (p, params, labels, where))
-    return lax.cond(shared, lambda: plain(p, params, labels, where), walked)
+    # On JAX 0.10 a branch would hand the kernel on as its own residual, which a `scan` stacks.
+    policy = jax.checkpoint_policies.save_only_these_names(SUMMARY)
+    return jax.checkpoint(
+        lambda: lax.cond(shared, plain, walked), prevent_cse=False, policy=policy
+    )()
 
 
 @compiled

@@ -21,7 +21,7 @@ T = TypeVar("T")
 class _Platform(NamedTuple):
     #: With fewer tokens in a chunk, adding to the kernel's gradient takes longer than the product.
     tokens: int
-    #: The logits in a chunk of classes.
+    #: The logits that a chunk aims for.
     logits: int
     #: Whether products of bfloat16 are faster than those of float32.
     narrow: bool
@@ -72,6 +72,8 @@ class Walk:
         narrow = on.narrow and not exact and float_type(p.hidden, p.kernel) == jnp.bfloat16
         rows = max(on.tokens, _SMALL // classes) if is_static(classes) else on.tokens
         if whole_rows:
+            if is_static(classes) and not masks:  # a small chunk is more often all masked
+                rows = max(rows, min(on.logits // classes, tokens // 8))
             return Plan(_even_size(tokens, self.chunk_size or rows), None, narrow)
         height = None
         if masks and self.moves_tokens:
