@@ -4,6 +4,7 @@
 """
 
 import argparse
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -60,6 +61,34 @@ def _silu(x: Floats) -> tuple[Floats, Floats]:
     return _times(_s(x), x), _s(x) + _times(_s(x) * _s(-x), x)
 
 
+def _gelu(x: Floats) -> tuple[Floats, Floats]:
+    c, t = np.sqrt(8 / np.pi), np.clip(x, -50, 50)
+    z = c * (t + 0.044715 * t**3)
+    return _times(_s(z), x), _s(z) + _s(z) * _s(-z) * c * (t + 3 * 0.044715 * t**3)
+
+
+def _exact_gelu(x: Floats) -> tuple[Floats, Floats]:
+    gate = np.vectorize(math.erfc)(-x / np.sqrt(2)) / 2
+    return _times(gate, x), gate + _times(np.exp(-x * x / 2), x) / np.sqrt(2 * np.pi)
+
+
+def _mish(x: Floats) -> tuple[Floats, Floats]:
+    soft = np.logaddexp(0, x)
+    return _times(np.tanh(soft), x), np.tanh(soft) + _times(_s(x) / np.cosh(soft) ** 2, x)
+
+
+def _log_cosh(x: Floats) -> tuple[Floats, Floats]:
+    return np.where(abs(x) < 50, np.log1p(2 * np.sinh(x / 2) ** 2), abs(x) - np.log(2)), np.tanh(x)
+
+
+def _power(y: float) -> Curve:
+    def exact(x: Floats) -> tuple[Floats, Floats]:
+        return x**y, y * x ** (y - 1)
+
+    name = f"power, exponent {y:g}"
+    return Curve(name, lambda x: jaxops.power(x, y), lambda x: x**y, exact, domain=(1e-300, np.inf))
+
+
 def _safe_sqrt(x: Floats) -> tuple[Floats, Floats]:
     return np.where(x <= 0, 0, np.sqrt(x)), np.where(x <= 0, 0, 0.5 / np.sqrt(x))
 
@@ -107,6 +136,7 @@ def _sigmoid_loss(loss: str, t: float) -> Curve:
 
 
 _SILU_CROSSING = (-1.2785, 0.75, 0.25)
+_GELU_CROSSING = (-0.752, 0.6, 0.25)
 CURVES = [
     Curve("sqrt", jaxops.sqrt, jnp.sqrt, lambda x: (np.sqrt(x), 0.5 / abs(np.sqrt(x)))),
     Curve("safe_sqrt", jaxops.safe_sqrt, lambda x: jnp.sqrt(jnp.maximum(x, 0)), _safe_sqrt),
@@ -128,6 +158,34 @@ CURVES = [
         lambda x: (0.75 * _silu(x)[0], 0.75 * _silu(x)[1]),
         crossing=_SILU_CROSSING,
     ),
+    Curve("gelu", jaxops.gelu, jax.nn.gelu, _gelu, crossing=_GELU_CROSSING),
+    Curve(
+        "gelu, exact",
+        partial(jaxops.gelu, approximate=False),
+        partial(jax.nn.gelu, approximate=False),
+        _exact_gelu,
+        crossing=_GELU_CROSSING,
+    ),
+    Curve(
+        "geglu, up 0.75",
+        lambda x: jaxops.geglu(x, 0.75),
+        lambda x: jax.nn.gelu(x) * 0.75,
+        lambda x: (0.75 * _gelu(x)[0], 0.75 * _gelu(x)[1]),
+        crossing=_GELU_CROSSING,
+    ),
+    Curve("tanh", jaxops.tanh, jnp.tanh, lambda x: (np.tanh(x), np.cosh(x) ** -2)),
+    Curve("softplus", jaxops.softplus, jax.nn.softplus, lambda x: (np.logaddexp(0, x), _s(x))),
+    Curve("mish", jaxops.mish, jax.nn.mish, _mish, crossing=(-1.1924, 0.75, 0.25)),
+    Curve("log", jaxops.log, jnp.log, lambda x: (np.log(x), 1 / abs(x)), domain=(0, np.inf)),
+    Curve(
+        "xlogy, factor 0.75",
+        partial(jaxops.xlogy, 0.75),
+        partial(jax.scipy.special.xlogy, 0.75),
+        lambda y: (0.75 * np.log(y), 0.75 / abs(y)),
+        domain=(0, np.inf),
+    ),
+    Curve("log_cosh", jaxops.log_cosh, optax.log_cosh, _log_cosh),
+    *map(_power, (float(np.float32(0.1)), 2.5)),
     *map(_log_loss, (0, 0.25, 1)),
     *map(_binary_entropy, (0, 0.25, 1)),
     _sigmoid_loss("squared_error", 0),

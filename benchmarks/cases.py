@@ -179,6 +179,24 @@ def _batch_norm(layout: str, axis: int) -> Case:
     return Case(f"batch_norm[{layout}]", "layer", partial(_images, 2, axis), ours, stock, 3)
 
 
+def _group_norm(layout: str, axis: int) -> Case:
+    def ours(x: Any, *affine: Any) -> Any:
+        return jaxops.group_norm(x, *affine, groups=x.shape[axis] // 2, channel_axis=axis)
+
+    def stock(x: Any, scale: Any, bias: Any) -> Any:
+        if axis == 3:
+            return _flax(nn.GroupNorm(None, 2, 1e-5), x, scale, bias)
+        z = jax.nn.standardize(x.reshape(len(x), x.shape[1] // 2, -1)).reshape(x.shape)
+        return z * scale[:, None, None] + bias[:, None, None]
+
+    return Case(f"group_norm[{layout}]", "layer", partial(_images, 2, axis), ours, stock, 3)
+
+
+def _table_and_ids(rng: Rng, size: Size) -> list[Any]:
+    rows = 8 * size[0]
+    return [floats(rng, (rows, size[1] // 8)), labels(rng, (rows // 2,), rows)]
+
+
 #: Forms that beat the row's reference, which is written for all parameters and for float64.
 _STRONGER: dict[str, Function] = {
     "safe_sqrt": _root,
@@ -203,6 +221,14 @@ _OWN_SHAPES = [
          partial(_flax, nn.RMSNorm()), 2),
     _batch_norm("NCHW", 1),
     _batch_norm("NHWC", 3),
+    _group_norm("NCHW", 1),
+    _group_norm("NHWC", 3),
+    Case("embed", "layer", _table_and_ids, jaxops.embed,
+         lambda table, ids: jnp.take(table.astype(jnp.promote_types(table.dtype, jnp.float32)),
+                                     ids, 0).astype(table.dtype)),
+    Case("gelu", "elementwise", lambda rng, size: [floats(rng, size)], jaxops.gelu, jax.nn.gelu),
+    Case("gelu[exact]", "elementwise", lambda rng, size: [floats(rng, size)],
+         partial(jaxops.gelu, approximate=False), partial(jax.nn.gelu, approximate=False)),
     Case("batch_norm_inference", "layer", partial(_images, 4, 1), jaxops.batch_norm_inference,
          partial(flax_batch_norm, 1), 3),
     _cross_entropy("", -1),

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+import jaxops.linen
 from benchmarks.cases import Case, Size, flax_batch_norm, gram_distances
 from benchmarks.chunked import stock_linear_loss
 
@@ -80,13 +81,14 @@ def _transformer_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
 
 
 def _transformer(ours: bool, params: Any, tokens: Any) -> Any:
+    layers = jaxops.linen if ours else nn
+
     def norm(x: Any, scale: Any) -> Any:
-        if ours:
-            return jaxops.rms_norm(x, scale)
-        return nn.RMSNorm().apply({"params": {"scale": scale}}, x)
+        return layers.RMSNorm().apply({"params": {"scale": scale}}, x)
 
     embedding, blocks, last_scale, head = params
-    x, labels = embedding[tokens[:, :-1]], tokens[:, 1:]
+    inputs, labels = tokens[:, :-1], tokens[:, 1:]
+    x = layers.Embed(*embedding.shape).apply({"params": {"embedding": embedding}}, inputs)
     for scale1, scale2, qkv, out, gate, up, down in blocks:
         heads = jnp.split((norm(x, scale1) @ qkv).reshape(*labels.shape, 3 * _HEADS, -1), 3, 2)
         x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ out

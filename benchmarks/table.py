@@ -132,6 +132,19 @@ def _standardise(x, axis, epsilon):
     return (x - x.mean(axis, keepdims=True)) / jnp.sqrt(x.var(axis, keepdims=True) + epsilon)
 
 
+def _group_norm(x, scale, bias, epsilon):
+    split = x.reshape(len(x), 2, x.shape[1] // 2)
+    return _standardise(split, -1, epsilon).reshape(x.shape) * scale + bias
+
+
+def _exact_gelu(x):
+    return jax.nn.gelu(x, approximate=False)
+
+
+def _twice_each(table):
+    return jnp.arange(len(table) if isinstance(table, list) else table.shape[0]) // 2
+
+
 def _unit(x):
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
@@ -280,6 +293,16 @@ OPS = [
     Op("safe_sqrt", X, lambda x: jnp.where(x > 0, jnp.sqrt(jnp.abs(x)), 0)),
     Op("maximum", {"a": "bf", "b": "f"}, lambda a, b: jnp.maximum(a, b)),
     Op("minimum", AB, lambda a, b: jnp.minimum(a, b)),
+    Op("log", {"x": "bf positive"}, lambda x: jnp.log(x)),
+    Op("power", {"x": "bf positive", "y": "bf unit"}, lambda x, y: x**y),
+    Op("xlogy", {"x": "bf", "y": "bf positive"}, jax.scipy.special.xlogy),
+    Op("log_cosh", X, lambda x: optax.log_cosh(x)),
+    Op("tanh", X, lambda x: jnp.tanh(x)),
+    Op("softplus", X, jax.nn.softplus),
+    Op("mish", X, jax.nn.mish),
+    Op("gelu", X, jax.nn.gelu),
+    Op("gelu", X, _exact_gelu, options={"approximate": False}, variant="exact", raced=False),
+    Op("geglu", {"gate": "bf", "up": "bf"}, lambda gate, up: jax.nn.gelu(gate) * up),
     Op("sigmoid", X, jax.nn.sigmoid),
     Op("log_sigmoid", X, jax.nn.log_sigmoid),
     Op("softsign", X, jax.nn.soft_sign),
@@ -298,6 +321,8 @@ OPS = [
     by_row("l2_distance", {"a": "bf", "b": "f"},
            lambda a, b: jnp.linalg.norm(a - b, axis=-1), largest=1e38),
     by_row("cosine_similarity", AB, lambda a, b: optax.cosine_similarity(a, b)),
+    by_row("angle", AB, lambda a, b: jnp.arccos(optax.cosine_similarity(a, b)),
+           fill=np.float32(np.pi / 2)),
     by_row("std", {**X, "ddof": " unit"},
            lambda x, ddof: x.std(-1) * jnp.sqrt(x.shape[-1] / (x.shape[-1] - ddof)), largest=1e17),
     Op("normalize", X, _unit, mask="bf"),
@@ -329,7 +354,13 @@ OPS = [
     layer("rms_norm", {**X, "scale": "f", "epsilon": " unit"},
           lambda x, scale, epsilon:
           x / jnp.sqrt((x**2).mean(-1, keepdims=True) + epsilon) * scale),
+    layer("layer_norm", {**X, "scale": "bf", "bias": "bf"},
+          lambda x, scale, bias: _standardise(x, -1, 1e-5) * scale + bias, variant="adaptive"),
+    layer("group_norm", {**X, **AFFINE}, _group_norm, mask="fb", options={"groups": 2}),
     _running(0), _running(1), _fold(0), _fold(1),
+
+    Op("embed", {"table": "bf"}, lambda table: table[_twice_each(table)],
+       call=lambda table: jaxops.embed(table, _twice_each(table))),
 
     Op("l2_sgd_update", {"params": "bf", "grads": "bf", "learning_rate": " unit",
                          "weight_decay": " unit"},

@@ -10,6 +10,10 @@ from benchmarks.results import Run
 CORE = ("elementwise", "norm", "layer")
 ACTIVATIONS = ("sigmoid", "log_sigmoid", "softsign", "elu", "selu", "silu")
 LAYERS = ("layer_norm", "rms_norm", "batch_norm[NCHW]", "batch_norm[NHWC]")
+MODEL_OPS = (
+    *("gelu", "geglu", "tanh", "softplus", "mish", "log", "power", "xlogy", "log_cosh"),
+    *("angle", "group_norm", "embed"),
+)
 MEAN, PER_TOKEN = "linear_cross_entropy[mean]", "linear_cross_entropy[per token]"
 
 
@@ -111,6 +115,8 @@ def _on_the_cpu(run: Run) -> Iterator[Outcome]:
     )
     entropies = [case for case in ops if case.startswith("softmax_cross_entropy")]
     yield _worst("cross entropy on any class axis", 0.8, entropies, stock)
+    modern = [case for case in ops if case.partition("[")[0] in MODEL_OPS]
+    yield _worst("GELU, group norm, the embedding and their relatives", 0.9, modern, stock)
     yield _worst("activations and log loss, bfloat16", 1.4, [*ACTIVATIONS, "binary_log_loss"], half)
     yield _overall("against the faster form of PyTorch, mean", 1, ops, pytorch)
     yield _overall("share of ops ahead of that form", 0.8, ops, pytorch, share_ahead)

@@ -1,16 +1,32 @@
 """JAX ops with hand-written backward rules that stay finite, accurate and lean."""
 
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
 from jaxops import plotting as plotting
 from jaxops._src import aliases as _aliases
 from jaxops._src.core.rule import forward_mode
-from jaxops._src.ops.activations import elu, log_sigmoid, selu, sigmoid, silu, softsign, swiglu
+from jaxops._src.ops.activations import (
+    elu,
+    log_sigmoid,
+    mish,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softsign,
+    swiglu,
+    tanh,
+)
 from jaxops._src.ops.arithmetic import maximum, minimum, safe_sqrt, sqrt
 from jaxops._src.ops.chunked.contrastive import sigmoid_contrastive_loss, softmax_contrastive_loss
 from jaxops._src.ops.chunked.distillation import linear_distillation_loss
 from jaxops._src.ops.chunked.linear_cross_entropy import linear_cross_entropy
 from jaxops._src.ops.chunked.token_stats import TokenStats, linear_token_stats
+from jaxops._src.ops.embedding import embed
+from jaxops._src.ops.gelu import geglu, gelu
+from jaxops._src.ops.geometry.angle import angle
 from jaxops._src.ops.geometry.cdist import cdist
 from jaxops._src.ops.geometry.directions import cosine_similarity, normalize
 from jaxops._src.ops.geometry.distances import l1_distance, l2_distance, squared_distance
@@ -23,7 +39,9 @@ from jaxops._src.ops.layers.batch_norm import (
     fold_batch_norm,
     update_running_stats,
 )
+from jaxops._src.ops.layers.group_norm import group_norm
 from jaxops._src.ops.layers.layer_norm import layer_norm, rms_norm
+from jaxops._src.ops.logarithms import log, log_cosh, power, xlogy
 from jaxops._src.ops.losses.binary import (
     binary_log_loss,
     sigmoid_binary_cross_entropy,
@@ -45,6 +63,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BatchStats",
     "TokenStats",
+    "angle",
     "batch_norm",
     "batch_norm_inference",
     "binary_log_loss",
@@ -53,9 +72,13 @@ __all__ = [
     "clip_by_global_norm",
     "cosine_similarity",
     "elu",
+    "embed",
     "fold_batch_norm",
     "forward_mode",
+    "geglu",
+    "gelu",
     "global_norm",
+    "group_norm",
     "l1_distance",
     "l1_norm",
     "l2_distance",
@@ -65,13 +88,17 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_token_stats",
+    "log",
+    "log_cosh",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "maximum",
     "minimum",
+    "mish",
     "normalize",
     "pairwise_rank_loss",
+    "power",
     "rms_norm",
     "safe_sqrt",
     "selu",
@@ -86,13 +113,24 @@ __all__ = [
     "softmax_entropy",
     "softmax_js_divergence",
     "softmax_kl_divergence",
+    "softplus",
     "softsign",
     "sqrt",
     "squared_distance",
     "squared_norm",
     "std",
     "swiglu",
+    "tanh",
     "update_running_stats",
+    "xlogy",
 ]
 
 _aliases.install(_sys.modules[__name__])
+
+if not _typing.TYPE_CHECKING:  # a type checker would accept every name
+
+    def __getattr__(name: str) -> object:
+        """Imports a framework's module when it is first used."""
+        if name in ("equinox", "linen", "nnx", "optax"):
+            return _importlib.import_module(f"jaxops.{name}")
+        raise AttributeError(f"module 'jaxops' has no attribute {name!r}")

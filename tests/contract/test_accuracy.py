@@ -30,10 +30,16 @@ class TestPlainForms:
 def _definition(name):
     """The textbook formula, which mpmath evaluates with digits to spare."""
     op, *details = name.split(", ")
-    t = mp.mpf(details[-1].split()[-1]) if details else None
+    t = mp.mpf(float(np.float32(name.split()[-1]))) if name[-1].isdigit() else None
 
     def s(x):
         return 1 / (1 + mp.exp(-x))
+
+    def gelu(x):
+        return x * (mp.ncdf(x) if details == ["exact"] else s(mp.sqrt(8 / mp.pi) * cubic(x)))
+
+    def cubic(x):
+        return x + mp.mpf("0.044715") * x**3
 
     def log_loss(p):
         return -t * mp.log(p) - (1 - t) * mp.log(1 - p)
@@ -48,6 +54,15 @@ def _definition(name):
         "selu": lambda x: SELU_SCALE * (x if x > 0 else SELU_ALPHA * (mp.exp(x) - 1)),
         "silu": lambda x: x * s(x),
         "swiglu": lambda x: x * s(x) * t,
+        "gelu": gelu,
+        "geglu": lambda x: gelu(x) * t,
+        "tanh": mp.tanh,
+        "softplus": lambda x: mp.log(1 + mp.exp(x)),
+        "mish": lambda x: x * mp.tanh(mp.log(1 + mp.exp(x))),
+        "log": mp.log,
+        "xlogy": lambda y: t * mp.log(y),
+        "log_cosh": lambda x: mp.log(mp.cosh(x)),
+        "power": lambda x: x**t,
         "binary_log_loss": log_loss,
         "sigmoid_binary_cross_entropy": lambda x: log_loss(s(x)),
         "sigmoid_loss": lambda x: -t * mp.log(s(x)) if "cross" in name else (t - s(x)) ** 2 / 2,

@@ -150,7 +150,7 @@ def test_masks_are_found_in_lists_and_labels_and_an_empty_one_loses_nothing():
 
 class Boxed:
     def __init__(self, array):
-        self.array = array
+        self.array, self.shape = array, array.shape
 
     def __jax_array__(self):
         return self.array
@@ -211,6 +211,8 @@ BAD_OPTIONS = {
     "temperature": [0, -1.0, np.inf],
     "divergence": ["forward_kl"],
     "with_stats": ["yes"],
+    "approximate": ["tanh", None],
+    "groups": [0, 4, 1.5],
 }
 
 

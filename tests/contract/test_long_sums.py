@@ -7,7 +7,7 @@ import pytest
 from benchmarks.table import OPS, shape
 from tests.helpers import close, f64
 
-SHORT = {"b": 2, "f": 3, "m": 2, "v": 4}
+SHORT = {"b": 2, "f": 6, "m": 2, "v": 4}
 
 
 def _long_axes():

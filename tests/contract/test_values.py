@@ -51,7 +51,7 @@ def test_half_precision_is_rounded_once(op, half):
 
 @for_each(lambda op: not op.wide)
 def test_float32_parameters_do_not_widen_the_data(op):
-    operands = {op.data, "b", "up"}
+    operands = {op.data, "b", "up", "y"}
     args = {k: x.astype(jnp.bfloat16) if k in operands else x for k, x in op.inputs().items()}
     y, grads = jax.eval_shape(lambda args: pull(op, args), args)
     assert y.dtype == jnp.bfloat16
@@ -197,7 +197,7 @@ def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
     assert gradients or all(x.dtype == jnp.bfloat16 for x in large)
 
 
-@for_each(lambda op: op.out == "bf" and op.guarded and op.name != "normalize")
+@for_each(lambda op: op.out == "bf" and op.guarded and op.name not in ("normalize", "embed"))
 def test_a_sum_after_an_elementwise_op_takes_no_copy_of_each_step(op):
     args = op.inputs(b=1024, f=1024)
 

@@ -58,3 +58,19 @@ def test_higher_derivatives_are_smooth_through_zero(op, stock, zero):
 def test_a_parameter_may_not_enlarge_the_input():
     with pytest.raises(ValueError, match=r"elu: `alpha` must broadcast to shape \(3,\)"):
         jaxops.elu(np.ones(3), np.ones((2, 1)))
+
+
+def test_gelu_and_tanh_keep_their_tails():
+    equal(jax.grad(jaxops.gelu)(jnp.float16(300)), 1)
+    close(run(jaxops.gelu, -6.0, g=1), (-8.439647e-11, -7.709974e-10), 1e-6, 0)
+    close(jax.grad(jaxops.tanh)(10.0), 8.244614e-9, 1e-6, 0)
+
+
+@pytest.mark.parametrize("approximate", [True, False])
+def test_gelu_has_its_limits_and_its_curvature_at_zero(approximate):
+    def gelu(x):
+        return jaxops.gelu(x, approximate)
+
+    equal(run(gelu, [-inf, inf], g=1), ([0, inf], [0, 1]))
+    second = jax.jit(jax.vmap(jax.grad(jax.grad(gelu))))
+    close(second(jnp.array([0, -1e30, 1e30])), [np.sqrt(2 / np.pi), 0, 0])

@@ -139,10 +139,15 @@ def mask(op: str, where: Any, shape: Shape) -> Any:
     return x.astype(bool)
 
 
+def broadcasts(given: Shape, shape: Shape) -> bool:
+    """Whether an array of the given shape broadcasts to `shape` without enlarging it."""
+    pairs = zip(reversed(given), reversed(shape), strict=False)
+    return len(given) <= len(shape) and all(n in (1, m) for n, m in pairs)
+
+
 def check_broadcast(op: str, name: str, given: Shape, shape: Shape) -> None:
     """Refuses a shape that does not broadcast to `shape`, or that would enlarge it."""
-    pairs = zip(reversed(given), reversed(shape), strict=False)
-    if given and (len(given) > len(shape) or any(n not in (1, m) for n, m in pairs)):
+    if not broadcasts(given, shape):
         raise ValueError(
             f"{op}: `{name}` must broadcast to shape {shape} without enlarging it, got {given}"
         )

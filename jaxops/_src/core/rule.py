@@ -189,7 +189,7 @@ def _fit(cotangent: Array | None, arg: Array | None) -> Array | None:
     if cotangent is None or arg is None or not is_float(arg):
         return None
     cotangent = sum_to_shape(cotangent, arg.shape)
-    if arg.dtype == jnp.bfloat16 and arg.ndim == 1:
+    if arg.dtype == jnp.bfloat16 and sum(size != 1 for size in arg.shape) == 1:
         # This rounds as the cast does. XLA:TPU gives a sum between two casts a pass of its own.
         cotangent = lax.reduce_precision(cotangent, 8, 7)
     return shard_like(cotangent.astype(arg.dtype), arg)

@@ -44,7 +44,7 @@ def from_pivot(x: Array, center: Center | None) -> Operand:
 def find_center(slices: Slices) -> Center:
     """The mean of each slice. It is exact for a constant slice."""
     sizes = [slices.x.shape[i] for i in slices.axes]
-    whole = slices.where is None and slices.axis_name is None and not is_split(slices.x)
+    whole = slices.where is None and slices.alone and not is_split(slices.x)
     if whole and is_static(*sizes) and all(sizes):
         return cpu.sum_by_sum(partial(_from_a_sample, slices), partial(_twice, slices))
     return _twice(slices)
@@ -105,7 +105,7 @@ def centered_sum(slices: Slices, g: Array, total: Array, d: Operand) -> Array:
     def one_sum() -> Array:
         return slices.sum(Lazy(jnp.subtract, g, slices.average(total)), d)
 
-    return cpu.sum_by_sum(one_sum, plain) if slices.axis_name is None else plain()
+    return cpu.sum_by_sum(one_sum, plain) if slices.alone else plain()
 
 
 def inverse_spread(variance: Array, epsilon: Array) -> Array:

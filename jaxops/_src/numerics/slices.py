@@ -44,6 +44,8 @@ class Slices:
     ) -> None:
         self.x, self.axes, self.where, self.axis_name = x, axes, where, axis_name
         self.dtype = wide_type(x) if dtype is None else dtype
+        #: Whether a mean takes nothing from outside the slice.
+        self.alone = axis_name is None
 
     def mask(self, x: Array) -> Array:
         """`x`, with 0 in the entries that do not count."""
@@ -73,9 +75,13 @@ class Slices:
         """The mean of the product of the factors; 0 for an empty slice."""
         return self.average(self.sum(*factors))
 
+    def pool(self, totals: Array) -> Array:
+        """The sums of all that share a mean."""
+        return sum_across(totals, self.axis_name)
+
     def average(self, total: Array) -> Array:
         """The mean that goes with a `sum`."""
-        return sum_across(total, self.axis_name) * safe_div(1.0, self.count)
+        return self.pool(total) * safe_div(1.0, self.count)
 
     def max(self) -> Array:
         """The largest entry of the data, as a constant; -inf for an empty slice."""
@@ -94,6 +100,6 @@ class Slices:
         """The number of entries that count, as a float."""
         if self.where is None:
             size = math.prod(jnp.asarray(self.x.shape[i]).astype(self.dtype) for i in self.axes)
-            return sum_across(jnp.full((1,) * self.x.ndim, size, self.dtype), self.axis_name)
+            return self.pool(jnp.full((1,) * self.x.ndim, size, self.dtype))
         selected = self.mask(jnp.ones_like(self.x, self.dtype))
-        return sum_across(selected.sum(self.axes, keepdims=True), self.axis_name)
+        return self.pool(selected.sum(self.axes, keepdims=True))

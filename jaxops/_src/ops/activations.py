@@ -79,6 +79,82 @@ def log_sigmoid(x: ArrayLike) -> Array:
     return _log_sigmoid(check.real("log_sigmoid", "x", x))
 
 
+def _softplus_value(x: Array) -> Array:
+    return negative_log_sigmoid(-x)
+
+
+def _softplus_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, _sigmoid_value(x)),)
+
+
+_softplus = elementwise(_softplus_value, _softplus_backward)
+
+
+@public
+def softplus(x: ArrayLike) -> Array:
+    """`log(1 + exp(x))`, with the backward rule `g·sigmoid(x)`.
+
+    Examples:
+        >>> print(*jax.value_and_grad(jaxops.softplus)(200.0))
+        200.0 1.0
+    """
+    return _softplus(check.real("softplus", "x", x))
+
+
+def _tanh_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, 4 * sigmoid_slope(2 * x)),)
+
+
+_tanh = elementwise(jnp.tanh, _tanh_backward)
+
+
+@public
+def tanh(x: ArrayLike) -> Array:
+    """The hyperbolic tangent `y`, with the backward rule `g·(1 - y²)`.
+
+    The slope is computed from `x`, so it stays accurate where `y` has rounded to ±1.
+
+    Examples:
+        >>> print(f"{jax.grad(jaxops.tanh)(10.0):.4g}")
+        8.245e-09
+    """
+    return _tanh(check.real("tanh", "x", x))
+
+
+def _mish_parts(x: Array) -> tuple[Array, Array, Array, Array]:
+    """`e = exp(-|x|)` and `e·x`, and the numerator and denominator of `tanh(softplus(x))`."""
+    e, ex = exp_neg_abs_times(x, x)
+    up = jnp.where(x >= 0, 1 + 2 * e, e * (2 + e))
+    return e, ex, up, up + jnp.where(x >= 0, 2 * e * e, 2)
+
+
+def _mish_value(x: Array) -> Array:
+    e, ex, up, total = _mish_parts(x)
+    return jnp.where(x >= 0, x * up, ex * (2 + e)) / total
+
+
+def _mish_backward(g: Array, x: Array) -> tuple[Array]:
+    e, ex, up, total = _mish_parts(x)
+    bend = 4 * ex * (1 + e) * jnp.where(x >= 0, e, 1)
+    return (chain(g, (up * total + bend) / (total * total)),)
+
+
+_mish = elementwise(_mish_value, _mish_backward)
+
+
+@public
+def mish(x: ArrayLike) -> Array:
+    """`x·t` with `t = tanh(softplus(x))`, and the backward rule `g·(t + x·sigmoid(x)·(1 - t²))`.
+
+    At -inf and inf the values are 0 and inf, and the slopes 0 and 1.
+
+    Examples:
+        >>> print(jax.vmap(jax.grad(jaxops.mish))(jnp.array([-jnp.inf, 0, jnp.inf])))
+        [0.  0.6 1. ]
+    """
+    return _mish(check.real("mish", "x", x))
+
+
 def _softsign_value(x: Array) -> Array:
     x = jnp.clip(x, -1e30, 1e30)  # saturated long before; inf / inf would be NaN
     return x / (1 + jnp.abs(x))

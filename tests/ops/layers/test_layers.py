@@ -178,3 +178,18 @@ def test_a_variance_that_overflows_gives_nan_in_its_slice_only(layer, where):
     for result in run(partial(layer, where=where), x):
         assert np.isnan(result[:2]).all()
         assert np.isfinite(result[2]).all()
+
+
+@pytest.mark.parametrize("shapes", [((3, 5), (5,)), ((2, 1, 1, 5), (2, 1, 1, 1))])
+def test_a_scale_for_each_head_or_example(rng, shapes):
+    x, (scale, bias) = normal(rng, 2, 4, 3, 5), (normal(rng, *shape) for shape in shapes)
+    expected = run(lambda x, scale, bias: jax.nn.standardize(x) * scale + bias, x, scale, bias)
+    close(run(jaxops.layer_norm, x, scale, bias), expected, 1e-4, 2e-5)
+    expected = run(
+        lambda x, scale: x / jnp.sqrt((x * x).mean(-1)[..., None] + 1e-6) * scale, x, scale
+    )
+    close(run(jaxops.rms_norm, x, scale), expected, 1e-4, 2e-5)
+
+
+def test_the_shape_of_the_normalised_axes_comes_before_broadcasting():
+    close(jaxops.rms_norm(np.ones((2, 2)), [1, 2], axis=0), [[1, 1], [2, 2]])

@@ -1,4 +1,4 @@
-"""Unit vectors and the angles between them."""
+"""Unit vectors and the cosines between them."""
 
 from functools import partial
 
@@ -17,7 +17,8 @@ from jaxops._src.numerics.lengths import Length, measure
 from jaxops._src.numerics.slices import Lazy, Slices
 
 
-def _length(vectors: Slices) -> Length:
+def length_of(vectors: Slices) -> Length:
+    """The length of each vector, as a direction needs it."""
     return measure(lambda square: vectors.sum(square(vectors.x)), saturate=True)
 
 
@@ -27,7 +28,7 @@ def _unit(x: Array, length: Length) -> Lazy:
 
 def _normalize_value(x: Array, *, where: Array | None, axes: Axes) -> tuple[Array, Length]:
     vectors = Slices(x, axes, where)
-    length = _length(vectors)
+    length = length_of(vectors)
     return vectors.map(length.direction, x).astype(float_type(x)), length
 
 
@@ -68,7 +69,7 @@ def normalize(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) 
 _Saved = tuple[Length, Length, Array]
 
 
-def _operands(a: Array, b: Array, where: Array | None, axes: Axes) -> list[Slices]:
+def both_operands(a: Array, b: Array, where: Array | None, axes: Axes) -> list[Slices]:
     """The vectors of both operands, broadcast along their own axes and no others."""
     joint, dtype = jnp.broadcast_shapes(a.shape, b.shape), wide_type(a, b)
 
@@ -101,8 +102,8 @@ def _contract(a: Array, b: Array, *, axes: Axes) -> Array:
 def _cosine_value(
     a: Array, b: Array, *, where: Array | None, axes: Axes, keepdims: bool
 ) -> tuple[Array, _Saved]:
-    left, right = _operands(a, b, where, axes)
-    length_a, length_b = _length(left), _length(right)
+    left, right = both_operands(a, b, where, axes)
+    length_a, length_b = length_of(left), length_of(right)
     if _are_all_pairs(left.x, right.x):
         u, v = left.read(_unit(left.x, length_a), _unit(right.x, length_b))
         cosine = _contract(u, v, axes=axes)
@@ -121,7 +122,7 @@ def _cosine_backward(
     g: Array, saved: _Saved, a: Array, b: Array, *, where: Array | None, axes: Axes, keepdims: bool
 ) -> tuple[Array, Array]:
     (length_a, length_b, cosine), g = saved, restore_axes(g, axes, keepdims)
-    left, right = _operands(a, b, where, axes)
+    left, right = both_operands(a, b, where, axes)
 
     def pull_back(u: Array, v: Array, length: Length) -> Array:
         if not _are_all_pairs(left.x, right.x):

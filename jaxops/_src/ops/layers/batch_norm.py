@@ -1,6 +1,6 @@
 """Batch normalisation: in training, at inference, and folded into the layer before it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +8,13 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import along, other_axes
+from jaxops._src.core.arrays import other_axes
 from jaxops._src.core.dtypes import float_type, wide_type, widen
 from jaxops._src.core.rule import compiled, differentiable, public
-from jaxops._src.core.sharding import AxisName
+from jaxops._src.core.sharding import AxisName, shard_like
 from jaxops._src.numerics.guarded import safe_div
-from jaxops._src.numerics.moments import (
-    Center,
-    centered_sum,
-    find_center,
-    from_pivot,
-    inverse_spread,
-    mean_square,
-    standardize,
-)
 from jaxops._src.numerics.slices import Lazy, Slices
+from jaxops._src.ops.layers.channels import Layout, by_channel, per_channel, spread
 
 
 class BatchStats(NamedTuple):
@@ -39,27 +31,8 @@ class BatchStats(NamedTuple):
 BatchStats.__module__ = "jaxops"
 
 
-def _per_channel(op: str, shape: check.Shape, axis_name: str, axis: int, **given: Any) -> list[Any]:
-    """Checks vectors with one entry for each channel. A missing scale is 1; a bias, 0."""
-    vectors = []
-    for name, value in given.items():
-        default = {"scale": 1.0, "bias": 0.0, "kernel_bias": 0.0}.get(name)
-        x = check.real(op, name, default if value is None else value)
-        meaning = f"one entry for each channel on `{axis_name}={axis}` of shape {shape}"
-        matching = [str(i) for i, n in enumerate(shape) if (n,) == check.shape_of(x)]
-        if matching:
-            meaning += f" (did you mean {axis_name}={' or '.join(matching)}?)"
-        vectors.append(check.parameter(op, name, x, (shape[axis],), meaning))
-    return vectors
-
-
-def _spread(x: Array, axis: int, *vectors: Array) -> list[Array]:
-    """Per-channel vectors in the wide dtype of `x`, laid along its channel axis."""
-    return [along(v.astype(wide_type(x)), (axis,), x.ndim) for v in vectors]
-
-
 def _inference_value(x: Array, *vectors: Array, axis: int) -> tuple[Array, None]:
-    scale, bias, mean, variance, epsilon = _spread(x, axis, *vectors)
+    scale, bias, mean, variance, epsilon = spread(x, axis, *vectors)
     # The mean is subtracted first: folded into the bias, a large one would cancel. Written as a
     # sum, XLA would fold it all the same when the gain is a constant 1.
     y = bias - (mean - widen(x)) * (scale * lax.rsqrt(variance + epsilon))
@@ -67,13 +40,13 @@ def _inference_value(x: Array, *vectors: Array, axis: int) -> tuple[Array, None]
 
 
 def _inference_backward(g: Array, _: None, x: Array, *vectors: Array, axis: int) -> list[Array]:
-    scale, _bias, mean, variance, epsilon = _spread(x, axis, *vectors)
+    scale, _bias, mean, variance, epsilon = spread(x, axis, *vectors)
     channels, r = Slices(x, other_axes((axis,), x.ndim)), lax.rsqrt(variance + epsilon)
     dscale, dbias = channels.sum(g, Lazy(jnp.subtract, x, mean)) * r, channels.sum(g)
     gain = scale * r
     dvariance = -0.5 * dscale * gain * r
-    per_channel = (dscale, dbias, -gain * dbias, dvariance, dvariance)
-    return [widen(g) * gain, *(c.squeeze(channels.axes) for c in per_channel)]
+    dvectors = (dscale, dbias, -gain * dbias, dvariance, dvariance)
+    return [widen(g) * gain, *(c.squeeze(channels.axes) for c in dvectors)]
 
 
 _inference = differentiable(_inference_value, _inference_backward)
@@ -112,51 +85,10 @@ def batch_norm_inference(
     x = check.real(op, "x", x)
     shape = check.shape_of(x)
     axis = check.one_axis(op, "channel_axis", channel_axis, len(shape))
-    vectors = _per_channel(
+    vectors = per_channel(
         op, shape, "channel_axis", axis, scale=scale, bias=bias, mean=mean, variance=variance
     )
     return _inference(x, *vectors, check.scalar(op, "epsilon", epsilon, 0), axis=axis)
-
-
-_Saved = tuple[Center, Array]
-
-
-def _training_value(
-    x: Array, *vectors: Array, where: Array | None, axis: int, axis_name: AxisName
-) -> tuple[tuple[Array, BatchStats], _Saved]:
-    scale, bias, epsilon = _spread(x, axis, *vectors)
-    channels = Slices(x, other_axes((axis,), x.ndim), where, axis_name=axis_name)
-    center = find_center(channels)
-    variance = mean_square(channels, center)
-    r = inverse_spread(variance, epsilon)
-    y = channels.map(jnp.add, Lazy(standardize, x, center, scale * r), bias)
-    stats = (center.pivot + center.offset, variance, channels.count + jnp.zeros_like(variance))
-    stats = BatchStats(*(s.squeeze(channels.axes) for s in stats))
-    return (y.astype(float_type(x)), stats), (center, r)
-
-
-def _training_backward(
-    g: Array,
-    saved: _Saved,
-    x: Array,
-    *vectors: Array,
-    where: Array | None,
-    axis: int,
-    axis_name: AxisName,
-) -> list[Array]:
-    (center, r), scale = saved, _spread(x, axis, *vectors)[0]
-    channels = Slices(x, other_axes((axis,), x.ndim), where, axis_name=axis_name)
-    z, d = Lazy(standardize, x, center, r), from_pivot(x, center)
-
-    dbias = channels.sum(g)
-    dscale = r * centered_sum(channels, g, dbias, d)
-    mean_g, mean_gz = channels.average(dbias), channels.average(dscale)
-    dx = channels.map(lambda g, z: scale * r * (g - mean_g - z * mean_gz), g, z)
-    per_channel = (dscale, dbias, -0.5 * dscale * scale * r * r)
-    return [dx, *(c.squeeze(channels.axes) for c in per_channel)]
-
-
-_training = differentiable(_training_value, _training_backward, has_aux=True)
 
 
 @public
@@ -197,14 +129,15 @@ def batch_norm(
     x = check.real(op, "x", x)
     shape = check.shape_of(x)
     axis = check.one_axis(op, "channel_axis", channel_axis, len(shape))
-    return _training(
+    axis_name = check.named_axis(op, "axis_name", axis_name)
+    y, stats = by_channel(
         x,
-        *_per_channel(op, shape, "channel_axis", axis, scale=scale, bias=bias),
+        *per_channel(op, shape, "channel_axis", axis, scale=scale, bias=bias),
         check.scalar(op, "epsilon", epsilon, 0),
         where=check.mask(op, where, shape),
-        axis=axis,
-        axis_name=check.named_axis(op, "axis_name", axis_name),
+        on=Layout(axis, other_axes((axis,), len(shape)), axis_name=axis_name),
     )
+    return y, BatchStats(*stats)
 
 
 @compiled
@@ -213,6 +146,7 @@ def _running(mean: Array, variance: Array, *rest: Array) -> tuple[Array, Array]:
     batch_mean, batch_variance, n, decay, ddof = (x.astype(dtype) for x in rest)
 
     def blend(old: Array, new: Array, skip: Array) -> Array:
+        new, skip = (shard_like(x, old) if x.ndim == old.ndim else x for x in (new, skip))
         mixed = decay * old.astype(dtype) + (1 - decay) * jnp.where(skip, 0, new)
         return jnp.where(skip, old.astype(dtype), mixed).astype(float_type(old))
 
@@ -270,7 +204,7 @@ def update_running_stats(
 @compiled
 def _fold(kernel: Array, *vectors: Array, axis: int) -> tuple[Array, Array]:
     def fold(kernel: Array, *vectors: Array) -> tuple[Array, Array]:
-        kernel_bias, scale, bias, mean, variance, epsilon = _spread(kernel, axis, *vectors)
+        kernel_bias, scale, bias, mean, variance, epsilon = spread(kernel, axis, *vectors)
         gain = scale * lax.rsqrt(variance + epsilon)
         shift = lax.squeeze(bias - (mean - kernel_bias) * gain, other_axes((axis,), kernel.ndim))
         shift = jnp.broadcast_to(shift, kernel.shape[axis : axis + 1])
@@ -318,5 +252,5 @@ def fold_batch_norm(
     shape = check.shape_of(kernel)
     axis = check.one_axis(op, "out_axis", out_axis, len(shape))
     given = {"scale": scale, "bias": bias, "mean": mean, "variance": variance}
-    vectors = _per_channel(op, shape, "out_axis", axis, kernel_bias=kernel_bias, **given)
+    vectors = per_channel(op, shape, "out_axis", axis, kernel_bias=kernel_bias, **given)
     return _fold(kernel, *vectors, check.scalar(op, "epsilon", epsilon, 0), axis=axis)

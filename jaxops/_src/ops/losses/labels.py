@@ -34,7 +34,7 @@ def _not_ignored(labels: Any, ignore_index: Any) -> Any:
     if not isinstance(labels, Array) and not isinstance(ignore_index, Array):
         return labels != ignore_index
     a, b = _held(labels), _held(ignore_index)
-    return np.True_ if b is None else _differ(_signed(labels) if a is None else a, b)
+    return np.True_ if b is None else _differ(signed(labels) if a is None else a, b)
 
 
 @compiled
@@ -62,10 +62,10 @@ def index_labels(
     _check_range(op, labels, classes, True if mask is None else mask, ignore_index)
     if ignore_index is not None:
         mask = _both(_not_ignored(labels, ignore_index), mask)
-    return _signed(labels), mask
+    return signed(labels), mask
 
 
-def _signed(indices: Any) -> Any:
+def signed(indices: Any) -> Any:
     """Indices in a signed type that JAX can hold, in which none wraps around into range."""
     if isinstance(indices, Array):
         return indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)

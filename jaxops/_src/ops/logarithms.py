@@ -1,0 +1,139 @@
+"""Logarithms and powers, whose slopes are infinite at the edge of their domain."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arguments import ArrayLike
+from jaxops._src.core.rule import chain, public
+from jaxops._src.numerics import cpu
+from jaxops._src.numerics.guarded import safe_mul
+from jaxops._src.ops.elementwise import elementwise
+
+
+def _in_domain(x: Array) -> Array:
+    """`x` as the divisor in the slope of its logarithm: NaN below 0, and 0 for -0.0."""
+    return jnp.where(x < 0, jnp.nan, jnp.abs(x))
+
+
+def _log_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, 1 / _in_domain(x)),)
+
+
+_log = elementwise(jnp.log, _log_backward)
+
+
+@public
+def log(x: ArrayLike) -> Array:
+    """The natural logarithm, with the backward rule `g / x`.
+
+    At 0 the value is -inf and the slope inf; below 0 both are NaN. A zero cotangent gives a zero
+    gradient all the same, so guarding the result with `jnp.where` works.
+
+    Examples:
+        >>> guarded = lambda x: jnp.where(x > 0, jaxops.log(x), 0).sum()
+        >>> print(jax.grad(guarded)(jnp.array([-1.0, 0.0, 4.0])))
+        [0.   0.   0.25]
+    """
+    return _log(check.real("log", "x", x))
+
+
+def _power_value(x: Array, y: Array, *, fixed: bool) -> Array:
+    return x**y
+
+
+def _power_backward(g: Array, x: Array, y: Array, *, fixed: bool) -> tuple[Array, Array | None]:
+    edge = (x == 0) | jnp.isinf(x)
+    # Below 1/2, `y - 1` would round, and the logarithm of `x` would multiply that error.
+    divide = (y < 0.5) & ~edge
+    p = x ** jnp.where(divide, y, y - 1)
+    dx = chain(g, safe_mul(y, p) / jnp.where(divide, x, 1))
+    if fixed:
+        return dx, None
+    limit = jnp.where((x == 0) | (y < 0), 0, jnp.abs(x + y))
+    value = jnp.where(edge, limit, p * jnp.where(divide | edge, 1, x))
+    return dx, chain(g, safe_mul(value, jnp.log(jnp.where(x == 0, 1, x))))
+
+
+_power = elementwise(_power_value, _power_backward, data=2)
+
+
+@public
+def power(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x**y`, with the slopes `y·x**(y - 1)` by `x`, and `log(x)·x**y` by `y`.
+
+    At `x = 0` the slope by `y` is 0, and that by `x` is infinite for `0 < y < 1`. A negative `x`
+    needs a whole `y`, and its slope by `y` is NaN. A zero cotangent gives a zero gradient in all
+    these cases.
+
+    Args:
+        x: The base.
+        y: The exponent; the two broadcast against each other.
+
+    Examples:
+        >>> guarded = lambda x: jnp.where(x > 0, jaxops.power(x, 0.5), 0).sum()
+        >>> print(jax.grad(guarded)(jnp.array([-1.0, 0.0, 4.0])))
+        [0.   0.   0.25]
+    """
+    x, y, _ = check.pair("power", x, y, ("x", "y"))
+    return _power(x, y, fixed=isinstance(y, float))  # or an unused NaN would alarm `debug_nans`
+
+
+def _xlogy_value(x: Array, y: Array) -> Array:
+    return x * jnp.log(jnp.where((x == 0) & ((y <= 0) | (y == jnp.inf)), 1, y))
+
+
+def _xlogy_backward(g: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    return chain(g, jnp.log(y)), chain(g, x / _in_domain(jnp.where((x == 0) & (y <= 0), 1, y)))
+
+
+_xlogy = elementwise(_xlogy_value, _xlogy_backward, data=2)
+
+
+@public
+def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
+    """`x·log(y)`, which is 0 where `x` is 0, with the slopes `log(y)` by `x` and `x / y` by `y`.
+
+    Where `x` is 0, the slope by `y` is 0, and that by `x` stays `log(y)`.
+
+    Args:
+        x: The factor.
+        y: The argument of the logarithm; the two broadcast against each other.
+
+    Examples:
+        >>> print(jax.grad(jaxops.xlogy, 1)(0.0, 0.0), f"{jax.grad(jaxops.xlogy)(0.0, 4.0):.4f}")
+        0.0 1.3863
+    """
+    return _xlogy(*check.pair("xlogy", x, y, ("x", "y"))[:2])
+
+
+def _log_cosh_value(x: Array) -> Array:
+    size = jnp.abs(x)
+    near = size < 1.25  # where cosh(x) - 1 < 1, and comes from its series
+    square, series = jnp.square(jnp.where(near, x, 0)), jnp.zeros_like(x)
+    for n in range(3 * x.dtype.itemsize, 0, -2):
+        series = (series + 1 / math.factorial(n)) * square
+    small = jnp.where(near, series, cpu.exp_nonpositive(-2 * size))
+    return cpu.log1p(small) + jnp.where(near, 0, size - math.log(2))
+
+
+def _log_cosh_backward(g: Array, x: Array) -> tuple[Array]:
+    return (chain(g, jnp.tanh(x)),)
+
+
+_log_cosh = elementwise(_log_cosh_value, _log_cosh_backward)
+
+
+@public
+def log_cosh(x: ArrayLike) -> Array:
+    """`log(cosh(x))`, with the backward rule `g·tanh(x)`.
+
+    It neither cancels near 0, where it is `x² / 2`, nor overflows far from it.
+
+    Examples:
+        >>> print(f"{jaxops.log_cosh(-3e-5):.3g} {jaxops.log_cosh(1000):.2f}")
+        4.5e-10 999.31
+    """
+    return _log_cosh(check.real("log_cosh", "x", x))

@@ -1,0 +1,34 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from tests.helpers import close, equal, inf, nan, run
+
+
+@pytest.mark.parametrize("op", [jaxops.log, lambda x: jaxops.power(x, 0.5)])
+def test_a_where_after_the_op_is_safe(op):
+    equal(run(lambda x: jnp.where(x > 0, op(x), 0), [-1, 0, 4], g=1)[1], [0, 0, 0.25])
+    equal(run(op, [-1, 0], g=1)[1], [nan, inf])
+
+
+def test_xlogy_where_the_factor_is_zero():
+    found = run(jaxops.xlogy, [0, 0, 0, 0], [0, 4, inf, nan], g=1)
+    close(found, ([0, 0, 0, nan], [-inf, 1.3862944, inf, nan], [0, 0, 0, nan]))
+    close(jax.grad(jax.grad(jaxops.xlogy, 1))(0.0, 4.0), 0.25)
+
+
+def test_power_at_its_edges():
+    x, y = [0, 0, 0, 0, -2, 1e-30, inf, inf], [0, 1, 2, -1, 3, 2, 0.25, -1]
+    value = [1, 0, 0, inf, -8, 0, inf, 0]
+    slopes = [0, 1, 0, -inf, 12, 2e-30, 0, 0], [0, 0, 0, 0, nan, 0, inf, 0]
+    close(run(jaxops.power, x, y, g=1), (value, *slopes), 1e-6, 0)
+
+
+def test_a_negative_base_with_a_plain_exponent_raises_no_alarm():
+    with jax.debug_nans(True):
+        equal(jax.value_and_grad(jaxops.power)(-2.0, 2), (4, -4))
+
+
+def test_log_cosh_near_zero_and_far_from_it():
+    close(run(jaxops.log_cosh, [-3e-5, 3e38], g=1), ([4.5e-10, 3e38], [-3e-5, 1]), 1e-6, 0)
