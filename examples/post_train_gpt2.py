@@ -3,20 +3,21 @@
 Each sequence of the text is cut into a prompt, which no loss counts, and a response.
 """
 
-import sys
 from functools import partial
 
 import gpt2
+import gpt2_model
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 import jaxops
 
 
-def log_prob_and_entropy(version, config, params, tokens, mask):
-    hidden, kernel = gpt2.output_layer(version, config, params, tokens[:, :-1])
+def log_prob_and_entropy(version, model, tokens, mask):
+    hidden, kernel = model.output_layer(tokens[:, :-1])
     if version == "jaxops":
         return jaxops.linear_token_stats(hidden, kernel, tokens[:, 1:], where=mask)[:2]
     log_probs = jax.nn.log_softmax(hidden @ kernel)
@@ -24,19 +25,19 @@ def log_prob_and_entropy(version, config, params, tokens, mask):
     return jnp.where(mask, chosen, 0), jnp.where(mask, -(jnp.exp(log_probs) * log_probs).sum(-1), 0)
 
 
-def reference(config, params):
+def reference(model):
     """`(tokens, mask) -> log-probabilities` of the model as it is before training."""
-    both = jax.jit(partial(log_prob_and_entropy, "jaxops", config))
-    return lambda tokens, mask: both(params, tokens, mask)[0]
+    both = nnx.jit(partial(log_prob_and_entropy, "jaxops"))
+    return lambda tokens, mask: both(model, tokens, mask)[0]
 
 
-# Each method returns its loss, `(version, params, batch) -> scalar`, and its batches.
+# Each method returns its loss, `(version, model, batch) -> scalar`, and its batches.
 
 
-def fine_tuning(args, config, params, sequences, masks):
-    def loss(version, params, batch):
+def fine_tuning(args, model, sequences, masks):
+    def loss(version, model, batch):
         tokens, mask = batch
-        hidden, kernel = gpt2.output_layer(version, config, params, tokens[:, :-1])
+        hidden, kernel = model.output_layer(tokens[:, :-1])
         labels = tokens[:, 1:]
         if version == "jaxops":
             return jaxops.linear_cross_entropy(hidden, kernel, labels, where=mask, reduction="mean")
@@ -46,36 +47,36 @@ def fine_tuning(args, config, params, sequences, masks):
     return loss, list(zip(sequences, masks, strict=True))
 
 
-def distillation(args, config, params, sequences, masks, temperature=2.0):
-    def loss(version, params, batch):
+def distillation(args, model, sequences, masks, temperature=2.0):
+    def loss(version, model, batch):
         tokens, mask, teacher = batch
-        student = gpt2.output_layer(version, config, params, tokens[:, :-1])
+        student = model.output_layer(tokens[:, :-1])
         if version == "jaxops":
             return jaxops.linear_distillation_loss(
                 *student, *teacher, temperature=temperature, where=mask, reduction="mean"
             )
         p, q = (jax.nn.log_softmax(h @ kernel / temperature) for h, kernel in (teacher, student))
-        return optax.kl_divergence_with_log_targets(q, p).mean(where=mask)
+        return optax.losses.kl_divergence_with_log_targets(q, p).mean(where=mask)
 
-    teacher_config, teacher = gpt2.load(args.teacher)
-    states = jax.jit(lambda *args: gpt2.output_layer("jaxops", teacher_config, *args)[0])
-    kernel = jnp.array(teacher["wte.weight"].T)
+    teacher = gpt2_model.load(args.teacher)
+    states = nnx.jit(lambda model, tokens: model.output_layer(tokens)[0])
+    kernel = teacher.wte.embedding[...].T
     return loss, [
         (tokens, mask, (states(teacher, tokens[:, :-1]), kernel))
         for tokens, mask in zip(sequences, masks, strict=True)
     ]
 
 
-def dpo(args, config, params, sequences, masks, beta=0.1):
+def dpo(args, model, sequences, masks, beta=0.1):
     """Prefers a prompt's own response to the same tokens in reverse."""
 
-    def loss(version, params, batch):
+    def loss(version, model, batch):
         tokens, mask, before = batch
-        log_prob, _ = log_prob_and_entropy(version, config, params, tokens, mask)
+        log_prob, _ = log_prob_and_entropy(version, model, tokens, mask)
         chosen, rejected = (log_prob - before).sum(-1).reshape(2, -1)
         return -jax.nn.log_sigmoid(beta * (chosen - rejected)).mean()
 
-    before, batches = reference(config, params), []
+    before, batches = reference(model), []
     for chosen, mask in zip(sequences, masks, strict=True):
         rejected = chosen.copy()
         for row, counted in zip(rejected[:, 1:], mask, strict=True):
@@ -85,26 +86,26 @@ def dpo(args, config, params, sequences, masks, beta=0.1):
     return loss, batches
 
 
-def sample(config, params, tokens, start):
+def sample(model, tokens, start):
     """The tokens, with the model's own from `start` on."""
 
-    @jax.jit
-    def extend(params, tokens, i):
-        hidden, kernel = gpt2.output_layer("jaxops", config, params, tokens[:, :-1])
+    @nnx.jit
+    def extend(model, tokens, i):
+        hidden, kernel = model.output_layer(tokens[:, :-1])
         drawn = jax.random.categorical(jax.random.key(i), hidden[:, i - 1] @ kernel)
         return tokens.at[:, i].set(drawn)
 
     for i in range(start, tokens.shape[1]):
-        tokens = extend(params, tokens, i)
+        tokens = extend(model, tokens, i)
     return np.asarray(tokens)
 
 
-def grpo(args, config, params, sequences, masks, clip=0.2, kl_weight=0.04, bonus=0.01):
+def grpo(args, model, sequences, masks, clip=0.2, kl_weight=0.04, bonus=0.01):
     """Samples one group of short responses, and rewards common tokens, which have low numbers."""
 
-    def loss(version, params, batch):
+    def loss(version, model, batch):
         tokens, mask, before, advantage = batch
-        log_prob, entropy = log_prob_and_entropy(version, config, params, tokens, mask)
+        log_prob, entropy = log_prob_and_entropy(version, model, tokens, mask)
         # Mask before `exp`: afterwards, a zero cotangent would meet its overflow and give NaN.
         d = jnp.where(mask, before - log_prob, 0)
         ratio, kl = jnp.exp(-d), jnp.expm1(d) - d
@@ -112,11 +113,11 @@ def grpo(args, config, params, sequences, masks, clip=0.2, kl_weight=0.04, bonus
         return (kl_weight * kl - gain - bonus * entropy).mean(where=mask)
 
     start = max(1, args.length - 15)
-    tokens = sample(config, params, np.tile(sequences[0, 0], (args.batch, 1)), start)
+    tokens = sample(model, np.tile(sequences[0, 0], (args.batch, 1)), start)
     mask = np.broadcast_to(np.arange(1, args.length + 1) >= start, masks[0].shape)
     advantage = jax.nn.standardize(-np.log1p(tokens[:, start:]).mean(-1))[:, None]
     # Whatever a rollout buffer holds under the mask does no harm.
-    before = jnp.where(mask, reference(config, params)(tokens, mask), 120)
+    before = jnp.where(mask, reference(model)(tokens, mask), 120)
     return loss, [(tokens, mask, before, advantage)] * args.steps
 
 
@@ -128,19 +129,14 @@ def main():
     parser.add_argument("--teacher", default="openai-community/gpt2", help="as --model")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.set_defaults(rate=1e-5)
-    args, config, params, sequences = gpt2.prepare(parser)
-    params = jax.device_put(params)
+    args, model, sequences = gpt2.prepare(parser)
     prompts = np.random.default_rng(0).uniform(0.4, 0.8, (args.steps, args.batch, 1))
     masks = np.arange(args.length) >= np.floor(prompts * args.length)
 
-    differing = []
     for name in args.methods:
         print(f"\n{name}", flush=True)
-        loss, batches = METHODS[name](args, config, params, sequences, masks)
-        if not gpt2.compare(loss, params, batches, args.rate):
-            differing.append(name)
-    if differing:
-        sys.exit(f"the losses of {', '.join(differing)} differ by more than {gpt2.TOLERANCE}")
+        loss, batches = METHODS[name](args, model, sequences, masks)
+        gpt2.compare(loss, model, batches, args.rate)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
+import inspect
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 import jaxops
 from tests.frameworks.training import check_training, mean_loss
+from tests.helpers import close, equal, normal, pull, run, temporaries
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 class EquinoxNet(eqx.Module):
@@ -21,15 +27,15 @@ class EquinoxNet(eqx.Module):
         self.last = eqx.nn.Linear(32, 10, key=keys[1])
 
     def __call__(self, x, ours):
-        if ours:
-            x = jaxops.layer_norm(self.first(x), self.layer.weight, self.layer.bias)
-            return self.last(jaxops.rms_norm(jaxops.swiglu(*jnp.split(x, 2)), self.rms.weight))
         gate, up = jnp.split(self.layer(self.first(x)), 2)
-        return self.last(self.rms(jax.nn.silu(gate) * up))
+        return self.last(self.rms(jaxops.swiglu(gate, up) if ours else jax.nn.silu(gate) * up))
 
 
 def _train_equinox(batches, ours):
-    model, optimizer = EquinoxNet(jax.random.key(0)), optax.sgd(0.05, momentum=0.9)
+    model = EquinoxNet(jax.random.key(0))
+    model = jaxops.equinox.convert(model) if ours else model
+    clip = (jaxops.optax if ours else optax).clip_by_global_norm(2.0)
+    optimizer = optax.chain(clip, optax.sgd(0.05, momentum=0.9))
     state, losses = optimizer.init(model), []
 
     @eqx.filter_jit
@@ -38,10 +44,6 @@ def _train_equinox(batches, ours):
             return mean_loss(jax.vmap(lambda x: model(x, ours))(x), labels, ours)
 
         value, grads = eqx.filter_value_and_grad(loss)(model)
-        if ours:
-            grads = jaxops.clip_by_global_norm(grads, 2.0)
-        else:
-            grads, _ = optax.clip_by_global_norm(2.0).update(grads, ())
         updates, state = optimizer.update(grads, state)
         return eqx.apply_updates(model, updates), state, value
 
@@ -53,3 +55,60 @@ def _train_equinox(batches, ours):
 
 def test_equinox():
     check_training(_train_equinox)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("LayerNorm", [(6, 5)], {}),
+        ("LayerNorm", [(6, 5)], {"use_weight": False, "eps": 0.1}),
+        ("RMSNorm", [(6, 5)], {}),
+        ("RMSNorm", [(6, 5)], {"use_bias": False}),
+        ("GroupNorm", [3, 6], {}),
+        ("GroupNorm", [2], {"channelwise_affine": False}),
+    ],
+)
+def test_a_norm_is_equinoxs(rng, name, args, options):
+    classes, x = [getattr(m, name) for m in (jaxops.equinox, eqx.nn)], normal(rng, 4, 6, 5)
+    assert inspect.signature(classes[0].__init__) == inspect.signature(classes[1].__init__)
+    assert eqx.tree_equal(
+        jaxops.equinox.convert(classes[1](*args, **options)), classes[0](*args, **options)
+    )
+    theirs = jax.tree.map(lambda p: normal(rng, *p.shape), classes[1](*args, **options))
+    layers = jaxops.equinox.convert(theirs), theirs
+    found, expected = (run(lambda m, x: jax.vmap(m)(x), m, x) for m in layers)
+    close(jax.tree.leaves(found), tuple(jax.tree.leaves(expected)), 1e-4, 2e-5)
+    y, state = layers[0](jnp.bfloat16(x[0]), "state")
+    assert (y.dtype, state) == (jnp.bfloat16, "state")
+
+
+def test_checkpoints_load_in_both_directions(tmp_path):
+    def model(layers, seed):
+        return [layers.Embedding(5, 3, key=jax.random.key(seed)), layers.LayerNorm(3)]
+
+    for source, target in ((eqx.nn, jaxops.equinox), (jaxops.equinox, eqx.nn)):
+        eqx.tree_serialise_leaves(tmp_path / "m.eqx", model(source, 0))
+        loaded = eqx.tree_deserialise_leaves(tmp_path / "m.eqx", model(target, 1))
+        assert eqx.tree_equal(loaded, model(target, 0))
+
+
+def test_mapped_lanes_share_one_gradient_in_float32():
+    def model(table, norm):
+        return jax.vmap(table)(jnp.zeros(4096, int)) + jax.vmap(norm)(jnp.ones((4096, 8), half))
+
+    half = jnp.bfloat16
+    table = jaxops.equinox.Embedding(weight=jnp.ones((1000, 8), half))
+    layers = table, jaxops.equinox.RMSNorm(8, dtype=half)
+    _, dtable, dnorm = run(model, *layers, g=1)
+    equal((dtable.weight[:2, 0], dnorm.bias[0]), ([4096, 0], 4096))
+    assert temporaries(lambda *layers: pull(model, *layers), *layers) < 2**20
+
+
+def test_a_batch_is_refused_and_a_subclass_left_alone():
+    class Mine(eqx.nn.LayerNorm):
+        pass
+
+    with pytest.raises(ValueError, match=r"^LayerNorm: `x` must have shape \(3,\).*vmap"):
+        jaxops.equinox.LayerNorm(3)(jnp.ones((2, 3)))
+    with pytest.warns(UserWarning, match=r"`model\[0\]` alone. Mine"):
+        assert type(jaxops.equinox.convert([Mine(3)])[0]) is Mine

@@ -1,42 +1,45 @@
+import inspect
+import pickle
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jaxops
+from tests.frameworks.flax_cases import (
+    DTYPES,
+    SHAPE,
+    agree,
+    data,
+    for_each_case,
+    for_each_norm,
+    shaken,
+)
 from tests.frameworks.training import check_training, mean_loss
-from tests.helpers import close, for_each
+from tests.helpers import close, equal, for_each, mesh, pull
 
 # Flax 0.12.12 imports a private name that JAX 0.12.2 no longer has.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
-class FlaxNet(nnx.Module):
-    def __init__(self, ours, rngs):
-        self.ours = ours
-        self.first = nnx.Linear(64, 32, use_bias=False, rngs=rngs)
-        self.batch = nnx.BatchNorm(32, momentum=0.9, rngs=rngs)
-        self.second = nnx.Linear(32, 32, rngs=rngs)
-        self.layer = nnx.LayerNorm(32, epsilon=1e-5, rngs=rngs)
-        self.rms = nnx.RMSNorm(32, rngs=rngs)
-        self.last = nnx.Linear(32, 10, rngs=rngs)
-
-    def __call__(self, x):
-        if not self.ours:
-            x = self.second(nnx.silu(self.batch(self.first(x))))
-            return self.last(self.rms(nnx.elu(self.layer(x))))
-        batch = self.batch
-        x, stats = jaxops.batch_norm(self.first(x), batch.scale[...], batch.bias[...])
-        batch.mean[...], batch.var[...] = jaxops.update_running_stats(
-            batch.mean[...], batch.var[...], stats, decay=0.9
-        )
-        x = self.second(jaxops.silu(x))
-        x = jaxops.layer_norm(x, self.layer.scale[...], self.layer.bias[...])
-        return self.last(jaxops.rms_norm(jaxops.elu(x), self.rms.scale[...]))
+pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def _train_flax(batches, ours):
-    model = FlaxNet(ours, nnx.Rngs(0))
+    rngs, ops = nnx.Rngs(0), jaxops if ours else nnx
+    model = nnx.Sequential(
+        nnx.Linear(64, 32, use_bias=False, rngs=rngs),
+        nnx.BatchNorm(32, momentum=0.9, rngs=rngs),
+        ops.silu,
+        nnx.Linear(32, 32, rngs=rngs),
+        nnx.LayerNorm(32, rngs=rngs),
+        ops.gelu,
+        nnx.RMSNorm(32, rngs=rngs),
+        nnx.Linear(32, 10, rngs=rngs),
+    )
+    model = jaxops.nnx.convert(model) if ours else model
     optimizer = nnx.Optimizer(model, optax.sgd(0.05, momentum=0.9), wrt=nnx.Param)
 
     @nnx.jit
@@ -56,3 +59,119 @@ def test_flax_nnx():
 def test_a_param_works_like_its_array(op):
     params = {name: nnx.Param(jnp.asarray(x)) for name, x in op.inputs().items()}
     close(jax.tree.leaves(nnx.jit(lambda params: op(params))(params))[0], op.expected[0])
+
+
+def _both(name, *args, **options):
+    return [getattr(m, name)(*args, **options, rngs=nnx.Rngs(0)) for m in (jaxops.nnx, nnx)]
+
+
+def _results(layer, x, **call):
+    """The output, the gradients and the new state."""
+    structure, params, rest = nnx.split(layer, nnx.Param, ...)
+
+    def apply(params, x):
+        layer = nnx.merge(structure, params, rest, copy=True)
+        return layer(x, **call), nnx.state(layer)
+
+    return jax.tree.leaves(
+        jax.jit(lambda *args: (pull(lambda *args: apply(*args)[0], *args), apply(*args)))(params, x)
+    )
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm", "Embed"])
+def test_the_arguments_are_flaxs(name):
+    ours, theirs = getattr(jaxops.nnx, name), getattr(nnx, name)
+    assert inspect.signature(ours.__init__) == inspect.signature(theirs.__init__)
+    calls = [inspect.signature(c.__call__).parameters.values() for c in (ours, theirs)]
+    assert len({tuple((p.name, p.kind, p.default) for p in call) for call in calls}) == 1
+
+
+@for_each_case
+def test_values_gradients_and_state(rng, name, options, features, call):
+    layers, x = _both(name, features, **options), data(rng)
+    jax.tree.map(equal, *map(nnx.state, layers))
+    leaves, structure = jax.tree.flatten(nnx.state(layers[1]))
+    state = structure.unflatten(map(jnp.asarray, shaken(rng, leaves)))
+    for layer in layers:
+        nnx.update(layer, state)
+    agree(*(_results(layer, x, **call) for layer in layers))
+
+
+@for_each_norm
+def test_axis_name(rng, name, options):
+    x, axes = data(rng).reshape(2, 2, *SHAPE[1:]), nnx.StateAxes({...: None})
+    mapped = nnx.vmap(lambda layer, x: layer(x), in_axes=(axes, 0), axis_name="i")
+    layers = _both(name, 6, **options, axis_name="i")
+    agree(*(jax.tree.leaves((mapped(layer, x), nnx.state(layer))) for layer in layers))
+
+
+@for_each_norm
+def test_the_dtype_is_flaxs(name, options):
+    for x, param_dtype, dtype in DTYPES:
+        found = [
+            jax.eval_shape(lambda layer, x: (layer(x), nnx.state(layer)), layer, jnp.ones(SHAPE, x))
+            for layer in _both(name, 6, **options, param_dtype=param_dtype, dtype=dtype)
+        ]
+        assert found[0] == found[1]
+
+
+class Model(nnx.Module):
+    def __init__(self, rngs, **annotations):
+        self.embed = nnx.Embed(8, 6, rngs=rngs, embedding_metadata=annotations.get("table", {}))
+        norm = nnx.LayerNorm(6, rngs=rngs, scale_metadata=annotations.get("scale", {}))
+        self.norms = nnx.List([norm, nnx.BatchNorm(6, rngs=rngs), norm])
+
+    def __call__(self, ids, **options):
+        x = self.embed(ids, **options)
+        for norm in self.norms:
+            x = norm(x)
+        return x
+
+
+def test_convert_copies_and_keeps_sharing_modes_and_state():
+    model, ids = Model(nnx.Rngs(0)), jnp.array([0, 7, 3, 3])
+    switched = jaxops.nnx.convert(jaxops.nnx.convert(model))
+    layers = [[type(layer) for layer in (m.embed, *m.norms[:2])] for m in (switched, model)]
+    assert layers == [[m.Embed, m.LayerNorm, m.BatchNorm] for m in (jaxops.nnx, nnx)]
+    assert switched.norms[0] is switched.norms[2]
+    for mode in ("train", "eval"):
+        for m in (switched, model):
+            getattr(m, mode)()
+        agree(*(jax.tree.leaves((m(ids), nnx.state(m))) for m in (switched, model)))
+    nnx.update(model, pickle.loads(pickle.dumps(nnx.state(switched))))
+    jax.tree.map(equal, nnx.state(model), nnx.state(switched))
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharding_annotations(kind):
+    annotations = {
+        "table": {"out_sharding": ("data", "model")},
+        "scale": {"out_sharding": ("model",)},
+    }
+    ids, options = jnp.array([0, 7, 3, 3]), {}
+    expected = Model(nnx.Rngs(0))(ids)
+    with jax.set_mesh(mesh(kind, data=2, model=2)):
+        model = jaxops.nnx.convert(Model(nnx.Rngs(0), **annotations))
+        assert model.embed.embedding[...].sharding.spec == P("data", "model")
+        if kind == "Explicit":
+            options = {"out_sharding": P("data", "model")}
+        close(
+            nnx.jit(lambda model: model(jnp.array([0, 7, 3, 3]), **options))(model), expected, 1e-4
+        )
+
+
+def test_what_cannot_be_honoured_is_refused_or_left_alone():
+    class Mine(nnx.RMSNorm):
+        pass
+
+    options = {"axis_name": "i", "axis_index_groups": ((0,), (1,)), "rngs": nnx.Rngs(0)}
+    with pytest.raises(ValueError, match=r"^BatchNorm: `axis_index_groups` must be None"):
+        jaxops.nnx.BatchNorm(4, **options)
+    model = nnx.Sequential(nnx.BatchNorm(4, **options), Mine(4, rngs=nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match="alone") as caught:
+        switched = jaxops.nnx.convert(model)
+    assert list(map(type, switched.layers)) == [nnx.BatchNorm, Mine]
+    first, second = (str(w.message) for w in caught)
+    assert "`model.layers.0`" in first
+    assert "`axis_index_groups`" in first
+    assert "Mine" in second

@@ -1,0 +1,1 @@
+"""What the modules for Flax, Equinox and optax share."""

@@ -1,0 +1,115 @@
+"""Equinox's layers, computed by jaxops. Their arguments, fields and dtypes are Equinox's."""
+
+import copy
+import warnings
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core.dtypes import widen
+from jaxops._src.frameworks.extras import needs
+from jaxops._src.ops.embedding import embed
+from jaxops._src.ops.layers.group_norm import group_norm
+from jaxops._src.ops.layers.layer_norm import Vectors, by_vector, layer_norm
+
+with needs(__name__, "equinox"):
+    import equinox as eqx
+
+__all__ = ["Embedding", "GroupNorm", "LayerNorm", "RMSNorm", "convert"]
+
+_Model = TypeVar("_Model")
+_NO_STATE: Any = object()
+
+
+def _affine(layer: Any) -> tuple[Array | None, Array | None]:
+    """In float32 at least, in which `vmap` then sums the gradients of its lanes."""
+    return jax.tree.map(widen, (layer.weight, layer.bias))
+
+
+def _check_shape(layer: Any, name: str, x: Any, shape: tuple[int, ...]) -> None:
+    if jnp.shape(x) != shape:
+        raise ValueError(
+            f"{type(layer).__name__}: `{name}` must have shape {shape}, got {jnp.shape(x)}; "
+            "for a batch, use `jax.vmap`"
+        )
+
+
+def _with_state(y: Array, state: Any) -> Any:
+    return y if state is _NO_STATE else (y, state)
+
+
+class LayerNorm(eqx.nn.LayerNorm):
+    """`eqx.nn.LayerNorm`, with the rule of `layer_norm`."""
+
+    def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
+        """Normalises one example. A `state` is handed back beside it."""
+        _check_shape(self, "x", x, self.shape)
+        return _with_state(layer_norm(x, *_affine(self), axis=None, epsilon=self.eps), state)
+
+
+class RMSNorm(eqx.nn.RMSNorm):
+    """`eqx.nn.RMSNorm`, with the rule of `rms_norm`."""
+
+    def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
+        """Normalises one example. A `state` is handed back beside it."""
+        _check_shape(self, "x", x, self.shape)
+        (weight, bias), on = _affine(self), Vectors(tuple(range(len(self.shape))), centered=False)
+        affine = (1.0 if weight is None else weight, 0.0 if bias is None else bias)
+        with jax.named_scope("jaxops.rms_norm"):  # which takes no bias
+            y = by_vector(x, *affine, self.eps, laid=(None, None), where=None, on=on)
+        return _with_state(y, state)
+
+
+class GroupNorm(eqx.nn.GroupNorm):
+    """`eqx.nn.GroupNorm`, with the rule of `group_norm`."""
+
+    def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
+        """Normalises one example, of shape `(channels, ...)`. A `state` is handed back."""
+        y = group_norm(x[None], *_affine(self), groups=self.groups, epsilon=self.eps)
+        return _with_state(y[0], state)
+
+
+class Embedding(eqx.nn.Embedding):
+    """`eqx.nn.Embedding`, with the rule of `embed`."""
+
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        """The row of one id."""
+        _check_shape(self, "x", x, ())
+        return embed(self.weight, x)
+
+
+_OURS: dict[Any, type] = {
+    ours.__base__: ours for ours in (LayerNorm, RMSNorm, GroupNorm, Embedding)
+}
+
+
+def convert(model: _Model) -> _Model:
+    """The model, with the layers of this module in place of Equinox's, on the same arrays.
+
+    A layer of a subclass of yours stays as it is, with a warning.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> type(jaxops.equinox.convert(eqx.nn.Sequential([eqx.nn.LayerNorm(4)]))[0])
+        <class 'jaxops.equinox.LayerNorm'>
+    """
+
+    def is_layer(node: Any) -> bool:
+        return isinstance(node, tuple(_OURS))
+
+    nodes, structure = jax.tree.flatten_with_path(model, is_layer)
+    switched = []
+    for path, node in nodes:
+        if type(node) in _OURS:
+            node = copy.copy(node)
+            object.__setattr__(node, "__class__", _OURS[type(node)])
+        elif is_layer(node) and not isinstance(node, tuple(_OURS.values())):
+            warnings.warn(
+                f"jaxops.equinox.convert leaves `model{jax.tree_util.keystr(path)}` alone. "
+                f"{type(node).__name__} is a subclass, with its own computation",
+                stacklevel=2,
+            )
+        switched.append(node)
+    return jax.tree.unflatten(structure, switched)

@@ -1,0 +1,146 @@
+"""Flax NNX's layers, computed by jaxops. Their arguments, variables and dtypes are Flax's."""
+
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+
+from jaxops._src.frameworks import flax_layers
+from jaxops._src.frameworks.extras import needs
+
+with needs(__name__, "flax"):
+    from flax import nnx
+
+__all__ = ["BatchNorm", "Embed", "GroupNorm", "LayerNorm", "RMSNorm", "convert"]
+
+_Model = TypeVar("_Model")
+
+
+def _checked(base: Any) -> Any:
+    """Flax's constructor, with its signature, and then our check."""
+
+    @functools.wraps(base.__init__)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        base.__init__(self, *args, **kwargs)
+        flax_layers.check_options(self)
+
+    return __init__
+
+
+def _promoted(layer: Any, x: Any, *variables: Any) -> Any:
+    arrays = (None if v is None else v[...] for v in variables)
+    return layer.promote_dtype((x, *arrays), dtype=layer.dtype)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm`, with the rule of `layer_norm`."""
+
+    __init__ = _checked(nnx.LayerNorm)
+
+    @jax.named_scope("jaxops.nnx.LayerNorm")
+    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+        """Normalises `x`. What `mask` excludes does not enter the statistics."""
+        x, scale, bias = _promoted(self, x, self.scale, self.bias)
+        return flax_layers.vector_norm(
+            self, x, scale, bias, mask, centered=True, axis_name=self.axis_name
+        )
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`nnx.RMSNorm`, with the rule of `rms_norm`."""
+
+    __init__ = _checked(nnx.RMSNorm)
+
+    @jax.named_scope("jaxops.nnx.RMSNorm")
+    def __call__(self, x: Any, mask: Array | None = None) -> Array:
+        """Normalises `x`. What `mask` excludes does not enter the statistics."""
+        x, scale = _promoted(self, x, self.scale)
+        return flax_layers.vector_norm(
+            self, x, scale, None, mask, centered=False, axis_name=self.axis_name
+        )
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`nnx.GroupNorm`, with the rule of `group_norm`."""
+
+    __init__ = _checked(nnx.GroupNorm)
+
+    @jax.named_scope("jaxops.nnx.GroupNorm")
+    def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
+        """Normalises `x`. What `mask` excludes does not enter the statistics."""
+        x, scale, bias = _promoted(self, x, self.scale, self.bias)
+        if x.shape[-1:] != (channels := self.num_groups * self.group_size,):
+            raise ValueError(f"GroupNorm: `x` must have {channels} channels, got shape {x.shape}")
+        return flax_layers.group_norm(
+            self, x, scale, bias, mask, groups=self.num_groups, axis_name=self.axis_name
+        )
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`nnx.BatchNorm`, with the rules of `batch_norm` and `batch_norm_inference`."""
+
+    __init__ = _checked(nnx.BatchNorm)
+
+    @jax.named_scope("jaxops.nnx.BatchNorm")
+    def __call__(
+        self, x: Any, use_running_average: bool | None = None, *, mask: Array | None = None
+    ) -> Array:
+        """Normalises `x`, and in training updates the running statistics."""
+        stored = self.use_running_average if use_running_average is None else use_running_average
+        if stored is None:
+            raise ValueError(
+                "BatchNorm: `use_running_average` must be given to the constructor or to the call"
+            )
+        x, *_, scale, bias = _promoted(self, x, self.mean, self.var, self.scale, self.bias)
+        options: Any = {"training": not stored, "axis_name": self.axis_name}
+        y, running = flax_layers.batch_norm(
+            self, x, scale, bias, mask, (self.mean[...], self.var[...]), **options
+        )
+        if not stored:
+            self.mean[...], self.var[...] = jax.lax.stop_gradient(running)
+        return y
+
+
+class Embed(nnx.Embed):
+    """`nnx.Embed`, with the rule of `embed`."""
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        """The row of each id."""
+        (table,) = self.promote_dtype((self.embedding[...],), dtype=self.dtype, inexact=False)
+        y = flax_layers.look_up(table, inputs)
+        return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+
+_OURS: dict[Any, type] = {
+    ours.__base__: ours for ours in (LayerNorm, RMSNorm, GroupNorm, BatchNorm, Embed)
+}
+
+
+def convert(model: _Model) -> _Model:
+    """A copy of the model, in which Flax's norms and embeddings are those of this module.
+
+    The copy has its own variables, with the same arrays, metadata and sharing. A layer with an
+    option that jaxops cannot honour, or of a subclass of yours, stays as it is, with a warning.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = nnx.Sequential(nnx.LayerNorm(4, rngs=nnx.Rngs(0)), nnx.relu)
+        >>> type(jaxops.nnx.convert(model).layers[0])
+        <class 'jaxops.nnx.LayerNorm'>
+    """
+    model = nnx.clone(model)
+    for path, layer in nnx.iter_graph(model):
+        if not isinstance(layer, tuple(_OURS)) or isinstance(layer, tuple(_OURS.values())):
+            continue
+        try:
+            flax_layers.check_options(layer)
+            if type(layer) not in _OURS:
+                raise ValueError(f"{type(layer).__name__} is a subclass, with its own computation")
+        except ValueError as reason:
+            place = ".".join(map(str, ("model", *path)))
+            warnings.warn(f"jaxops.nnx.convert leaves `{place}` alone. {reason}", stacklevel=2)
+        else:
+            object.__setattr__(layer, "__class__", _OURS[type(layer)])
+    return model
