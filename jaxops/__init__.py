@@ -4,7 +4,10 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
+from jaxops import debug as debug
 from jaxops import plotting as plotting
+from jaxops import rules as rules
+from jaxops import testing as testing
 from jaxops._src import aliases as _aliases
 from jaxops._src.core.rule import forward_mode
 from jaxops._src.ops.activations import (

@@ -10,7 +10,9 @@ from jax import export
 
 import jaxops
 from benchmarks.table import OPS, SIZES, cotangent, shape
-from tests.helpers import close, f64, for_each, pull, run
+from jaxops._src.checking.rule_checks import CHECKS
+from jaxops.testing import check_rule
+from tests.helpers import close, for_each, pull, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -31,6 +33,8 @@ def _lanes(op):
 def _mappings():
     for op in OPS:
         names = tuple(_lanes(op))
+        if len(names) <= 2 and names == tuple(op.args):
+            continue  # `check_rule` maps these
         for mapped in dict.fromkeys([*((name,) for name in names), names]):
             label = mapped[0] if len(mapped) == 1 else "all"
             yield pytest.param(op, mapped, id=f"{op.id}-{label}")
@@ -75,26 +79,26 @@ def _scalar(op):
     return loss
 
 
-def _dot(a, b):
-    return sum(jnp.vdot(a[name], b[name]) for name in a)
+def _check(op, *checks):
+    args = op.inputs(jnp.result_type(float))
+    frozen = {name: args.pop(name) for name in op.frozen}
+    skip = [name for name in CHECKS if name not in checks]
+    check_rule(lambda args: op(args | frozen), args, skip=skip)
 
 
 @for_each()
 def test_first_and_second_derivatives_match_finite_differences(op, x64):
-    args, direction, h = op.inputs(np.float64), op.inputs(np.float64, seed=1), 1e-6
-    direction |= {name: 0 * direction[name] for name in op.frozen}
-    loss = _scalar(op)
-    first = jax.jit(jax.value_and_grad(loss))
-    up, down = (first({k: args[k] + s * direction[k] for k in args}) for s in (h, -h))
-    slope, curvature = jax.tree.map(lambda a, b: (f64(a) - f64(b)) / (2 * h), up, down)
+    _check(op, "gradient", "linearity", "second_derivative")
 
-    @jax.jit
-    def second(args):
-        over_reverse = jax.grad(lambda args: _dot(jax.grad(loss)(args), direction))(args)
-        gradient, over_forward = jax.jvp(jax.grad(loss), (args,), (direction,))
-        return _dot(gradient, direction), over_reverse, over_forward
 
-    close(second(args), (slope, curvature, curvature), 1e-5, 1e-6)
+@for_each()
+def test_dtypes_and_zero_cotangents(op):
+    _check(op, "dtypes", *["zero_cotangent"] * op.guarded)
+
+
+@for_each(lambda op: len(op.args) <= 2 and not op.mask and not op.labels)
+def test_vmap_of_ops_without_selectors(op):
+    _check(op, "vmap")
 
 
 @for_each()

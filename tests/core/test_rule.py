@@ -96,3 +96,12 @@ def test_a_value_that_ignores_the_mapped_argument():
     scale_gradient = differentiable(lambda x, s: (x, None), lambda g, _, x, s: (g * s, None))
     mapped = jax.vmap(scale_gradient, (None, 0))
     equal(jax.grad(lambda x: mapped(x, jnp.array([1.0, 10.0])).sum())(0.0), 11)
+
+
+def test_a_wrapped_function_is_in_forward_mode_whoever_differentiates_it():
+    wrapped = jaxops.forward_mode(lambda x: jax.jit(jaxops.l2_norm)(x))
+    for _ in range(2):
+        close(jax.jit(jax.jacfwd(wrapped))(jnp.array([3.0, 4.0])), [0.6, 0.8])
+    assert "custom_vjp" in str(jax.make_jaxpr(jaxops.l2_norm)(jnp.ones(2)))
+    with pytest.raises(TypeError, match="forward_mode: `fun` must be a function"):
+        jaxops.forward_mode(True)

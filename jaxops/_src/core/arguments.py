@@ -58,6 +58,14 @@ def _unwrap(op: str, name: str, value: Any) -> Any:
     return value.__jax_array__()
 
 
+def listed(value: Any) -> Any:
+    """Where pytrees are allowed: a nested list of plain numbers as one array, and else `value`."""
+    plain = isinstance(value, list) and all(
+        type(x) in (float, int, bool) for x in jax.tree.leaves(value)
+    )
+    return np.asarray(value) if plain else value
+
+
 def has_kind(x: Any, *kinds: Any) -> bool:
     """Whether the dtype of `x` is of one of the kinds, such as `jnp.integer`."""
     return any(jnp.issubdtype(x.dtype, kind) for kind in kinds)

@@ -40,6 +40,12 @@ def masked(x: Array, where: Array | None, fill: float = 0.0) -> Array:
     return x if where is None else jnp.where(with_rank(where, x.ndim), x, fill)
 
 
+def one_or_nan(valid: Array, model: Array) -> Array:
+    """1 where valid, and else NaN, in the dtype of `model`."""
+    flag = valid.astype(model.dtype)
+    return flag / flag  # a constant NaN would alarm `jax_debug_nans`
+
+
 def is_static(*sizes: Any) -> bool:
     """Whether the sizes are known numbers, not the symbols of `jax.export`."""
     return all(isinstance(size, int) for size in sizes)

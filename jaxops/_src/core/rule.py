@@ -4,14 +4,14 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._src.core.arrays import false_like, sum_to_shape
+from jaxops._src.core.arrays import false_like, one_or_nan, sum_to_shape
 from jaxops._src.core.dtypes import is_float
 from jaxops._src.core.sharding import shard_like, vary_together
 
@@ -26,24 +26,37 @@ _forward_mode = jax.make_user_context(False)  # part of jit's cache key
 
 
 @contextlib.contextmanager
-def forward_mode() -> Iterator[None]:
+def _in_forward_mode() -> Iterator[None]:
+    with _forward_mode(True):
+        yield
+
+
+@overload
+def forward_mode() -> "contextlib._GeneratorContextManager[None]": ...
+@overload
+def forward_mode(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]: ...
+def forward_mode(fun: Any = None) -> Any:
     """Lets `jax.jvp`, `jax.jacfwd` and `jax.linearize` through every op.
 
-    JAX refuses forward mode on a `custom_vjp`. Inside this context each op is a
+    JAX refuses forward mode on a `custom_vjp`. Inside `with forward_mode():` each op is a
     `custom_jvp` whose tangent is the transpose of its backward rule, so both modes agree,
     at kinks too. `jax.hessian` needs no context. Train outside it: reverse mode still
     works inside, but keeps more memory and loses the guard for zero cotangents.
 
-    It also serves as a decorator, `@jaxops.forward_mode()`, on the function that calls
-    the transform.
+    Args:
+        fun: A function to wrap, so that the ops that it calls are in forward mode, whoever
+            differentiates it. Hand that to a solver which calls `jvp` deep inside.
 
     Examples:
         >>> with jaxops.forward_mode():
         ...     print(jax.jacfwd(jaxops.sigmoid)(0.0))
         0.25
+        >>> print(jax.jacfwd(jaxops.forward_mode(jaxops.sigmoid))(0.0))
+        0.25
     """
-    with _forward_mode(True):
-        yield
+    if fun is not None and not callable(fun):
+        raise TypeError(f"forward_mode: `fun` must be a function, got {fun!r:.60}")
+    return _in_forward_mode() if fun is None else _in_forward_mode()(fun)
 
 
 forward_mode.__module__ = "jaxops"
@@ -97,7 +110,12 @@ def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def differentiable(
-    forward: Forward, backward: Backward, *, has_aux: bool = False, reads_all: bool = False
+    forward: Forward,
+    backward: Backward,
+    *,
+    has_aux: bool = False,
+    reads_all: bool = False,
+    unproven: tuple[str, Backward] | None = None,
 ) -> Callable[..., Any]:
     """Builds an op from its rule. Keywords go to both functions, as in `compiled`.
 
@@ -110,6 +128,8 @@ def differentiable(
             may be of a wider dtype and a broadcast shape; it is summed, then rounded once.
         has_aux: `y` is a pair, whose second part carries no gradient and has none in `g`.
         reads_all: Every part of `y` is computed from all inputs, which saves tying it to them.
+        unproven: For a rule that may not be linear in `g`: its name, and a form of it without
+            guards, which JAX can transpose if it is.
     """
 
     def op(*args: Any, **options: Any) -> Any:
@@ -134,14 +154,31 @@ def differentiable(
             raw = structure.flatten_up_to((tuple(raw), dict.fromkeys(selectors)))
             return tuple(map(_fit, raw, _arrays(inputs)))
 
-        y = _custom_derivatives(value, cotangents)(*vary_together(inputs))
+        def unguarded(rule: Backward, g: Any, saved: Any, inputs: Sequence[Any]) -> Any:
+            return call(rule, inputs, g, saved)
+
+        doubt = unproven and (unproven[0], functools.partial(unguarded, unproven[1]))
+        y = _custom_derivatives(value, cotangents, doubt)(*vary_together(inputs))
         return (y[0], lax.stop_gradient(y[1])) if has_aux else y
 
     return compiled(op)
 
 
-def _custom_derivatives(value: Forward, cotangents: Backward) -> Callable[..., Any]:
+def _transposes(fun: Callable[[Any], Any], g: Any) -> bool:
+    """Whether JAX can transpose `fun`. It has no one error for what it cannot."""
+    results = jax.eval_shape(fun, g)
+    try:
+        jax.eval_shape(jax.linear_transpose(fun, g), results)
+    except (AssertionError, NotImplementedError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _custom_derivatives(
+    value: Forward, cotangents: Backward, unproven: tuple[str, Backward] | None
+) -> Callable[..., Any]:
     """A `custom_vjp` whose forward pass is a `custom_jvp`, the transpose of the same rule."""
+    in_forward_mode = _forward_mode.value
 
     @jax.custom_jvp
     def follow_rule(y: Any, saved: Any, inputs: Sequence[Any]) -> Any:
@@ -149,21 +186,34 @@ def _custom_derivatives(value: Forward, cotangents: Backward) -> Callable[..., A
 
     @functools.partial(follow_rule.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        (y, saved, inputs), (_, _, dinputs) = primals, tangents
+        (y, saved, inputs), (dy, _, dinputs) = primals, tangents
+        if unproven and not _transposes(lambda g: unproven[1](g, saved, inputs), y):
+            if in_forward_mode:
+                raise TypeError(
+                    f"{unproven[0]}: `backward` must be linear in its cotangent for forward mode, "
+                    "which transposes it; differentiate in reverse mode, outside `forward_mode`"
+                )
+            return follow_rule(*primals), dy  # second derivatives follow the formula
         # Only live tangents: the infinite slope of a constant must not meet a zero.
         live = [i for i, t in enumerate(dinputs) if not isinstance(t, SymbolicZero | None)]
         live = [i for i in live if is_float(inputs[i])]
-        _, transpose = jax.vjp(
-            lambda g: [c for i, c in enumerate(cotangents(g, saved, inputs)) if i in live],
-            jax.tree.map(jnp.ones_like, y),
-        )
-        return follow_rule(*primals), transpose([dinputs[i] for i in live])[0]
+
+        def pull_back(g: Any) -> list[Array]:
+            found = cotangents(g, saved, inputs)
+            return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in live]
+
+        dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in live])[0]
+        if unproven:  # the transpose would drop what a rule adds to its cotangent
+            at_zero = pull_back(jax.tree.map(jnp.zeros_like, y))
+            adds = functools.reduce(operator.or_, (c.any() for c in at_zero), False)
+            dy = jax.tree.map(lambda t: t * one_or_nan(jnp.logical_not(adds), t), dy)
+        return follow_rule(*primals), dy
 
     def run(*inputs: Any) -> tuple[Any, Any]:
         y, saved = value(*inputs)
         return follow_rule(y, saved, inputs), (saved, inputs)
 
-    if _forward_mode.value:
+    if in_forward_mode:
         return lambda *inputs: run(*inputs)[0]
     reverse = jax.custom_vjp(lambda *inputs: value(*inputs)[0])
     reverse.defvjp(run, lambda kept, g: tuple(cotangents(g, *kept)))

@@ -16,7 +16,7 @@ from jaxops._src.numerics.logistic import (
     sigmoid_numerators,
     sigmoid_slope,
 )
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
 def _with_constants(
@@ -26,7 +26,7 @@ def _with_constants(
     data: int = 1,
 ) -> Callable[..., Array]:
     """A rule with its parameters built in. Each operand costs an eager call some microseconds."""
-    return elementwise(
+    return entry_by_entry(
         lambda *x: value(*x, *constants), lambda *x: backward(*x, *constants)[:data], data=data
     )
 
@@ -36,11 +36,7 @@ def _sigmoid_value(x: Array) -> Array:
     return up / total
 
 
-def _sigmoid_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, sigmoid_slope(x)),)
-
-
-_sigmoid = elementwise(_sigmoid_value, _sigmoid_backward)
+_sigmoid = elementwise(_sigmoid_value, sigmoid_slope)
 
 
 @public
@@ -60,12 +56,12 @@ def _log_sigmoid_value(x: Array) -> Array:
     return -negative_log_sigmoid(x)
 
 
-def _log_sigmoid_backward(g: Array, x: Array) -> tuple[Array]:
+def _log_sigmoid_slope(x: Array) -> Array:
     _, down, total = sigmoid_numerators(x)
-    return (chain(g, down / total),)
+    return down / total
 
 
-_log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_backward)
+_log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_slope)
 
 
 @public
@@ -83,11 +79,7 @@ def _softplus_value(x: Array) -> Array:
     return negative_log_sigmoid(-x)
 
 
-def _softplus_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, _sigmoid_value(x)),)
-
-
-_softplus = elementwise(_softplus_value, _softplus_backward)
+_softplus = elementwise(_softplus_value, _sigmoid_value)
 
 
 @public
@@ -101,11 +93,11 @@ def softplus(x: ArrayLike) -> Array:
     return _softplus(check.real("softplus", "x", x))
 
 
-def _tanh_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, 4 * sigmoid_slope(2 * x)),)
+def _tanh_slope(x: Array) -> Array:
+    return 4 * sigmoid_slope(2 * x)
 
 
-_tanh = elementwise(jnp.tanh, _tanh_backward)
+_tanh = elementwise(jnp.tanh, _tanh_slope)
 
 
 @public
@@ -133,13 +125,13 @@ def _mish_value(x: Array) -> Array:
     return jnp.where(x >= 0, x * up, ex * (2 + e)) / total
 
 
-def _mish_backward(g: Array, x: Array) -> tuple[Array]:
+def _mish_slope(x: Array) -> Array:
     e, ex, up, total = _mish_parts(x)
     bend = 4 * ex * (1 + e) * jnp.where(x >= 0, e, 1)
-    return (chain(g, (up * total + bend) / (total * total)),)
+    return (up * total + bend) / (total * total)
 
 
-_mish = elementwise(_mish_value, _mish_backward)
+_mish = elementwise(_mish_value, _mish_slope)
 
 
 @public
@@ -160,11 +152,11 @@ def _softsign_value(x: Array) -> Array:
     return x / (1 + jnp.abs(x))
 
 
-def _softsign_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, jnp.square(1 / (1 + jnp.abs(x)))),)
+def _softsign_slope(x: Array) -> Array:
+    return jnp.square(1 / (1 + jnp.abs(x)))
 
 
-_softsign = elementwise(_softsign_value, _softsign_backward)
+_softsign = elementwise(_softsign_value, _softsign_slope)
 
 
 @public
@@ -197,7 +189,7 @@ def _elu_backward(
     )
 
 
-_elu = elementwise(_elu_value, _elu_backward)
+_elu = entry_by_entry(_elu_value, _elu_backward)
 _default_elu = _with_constants(_elu_value, _elu_backward, 1.0, 1.0)
 
 
@@ -256,7 +248,7 @@ def _silu_backward(g: Array, x: Array, beta: Array | None, *, source: bool = Fal
     return [chain(g, slope) for slope in _silu_slopes(x, beta, source)]
 
 
-_silu = elementwise(_silu_value, _silu_backward)
+_silu = entry_by_entry(_silu_value, _silu_backward)
 _default_silu = _with_constants(_silu_value, _silu_backward, None)
 
 
@@ -294,7 +286,7 @@ def _swiglu_backward(
     return chain(g, gate_slope * up), chain(g, _silu_value(gate, beta)), chain(g, beta_slope * up)
 
 
-_swiglu = elementwise(_swiglu_value, _swiglu_backward, data=2)
+_swiglu = entry_by_entry(_swiglu_value, _swiglu_backward, data=2)
 _default_swiglu = _with_constants(_swiglu_value, _swiglu_backward, None, data=2)
 
 

@@ -7,14 +7,14 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import guarded
-from jaxops._src.ops.elementwise import elementwise, spoil
+from jaxops._src.ops.elementwise import elementwise, entry_by_entry, spoil
 
 
-def _sqrt_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, 0.5 / jnp.abs(jnp.sqrt(x))),)  # abs: the root of -0.0 is -0.0
+def _sqrt_slope(x: Array) -> Array:
+    return 0.5 / jnp.abs(jnp.sqrt(x))  # abs: the root of -0.0 is -0.0
 
 
-_sqrt = elementwise(jnp.sqrt, _sqrt_backward)
+_sqrt = elementwise(jnp.sqrt, _sqrt_slope)
 
 
 @public
@@ -36,7 +36,7 @@ def _safe_sqrt_backward(g: Array, x: Array) -> tuple[Array]:
     return (jnp.where(x <= 0, 0, chain(g, 0.5 / jnp.sqrt(jnp.where(x <= 0, 1, x)))),)
 
 
-_safe_sqrt = elementwise(guarded.safe_sqrt, _safe_sqrt_backward)
+_safe_sqrt = entry_by_entry(guarded.safe_sqrt, _safe_sqrt_backward)
 
 
 @public
@@ -55,7 +55,7 @@ def _maximum_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
     return jnp.where(a <= b, 0, g), jnp.where(a > b, 0, g)
 
 
-_maximum = elementwise(jnp.maximum, _maximum_backward, data=2)
+_maximum = entry_by_entry(jnp.maximum, _maximum_backward, data=2)
 
 
 @public
@@ -77,7 +77,7 @@ def _minimum_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
     return jnp.where(a >= b, 0, g), jnp.where(a < b, 0, g)
 
 
-_minimum = elementwise(jnp.minimum, _minimum_backward, data=2)
+_minimum = entry_by_entry(jnp.minimum, _minimum_backward, data=2)
 
 
 @public

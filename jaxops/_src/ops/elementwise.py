@@ -15,7 +15,7 @@ from jaxops._src.numerics import cpu
 _HARMLESS = 0.5  # stands in for masked operands; it lies inside every op's domain
 
 
-def elementwise(
+def entry_by_entry(
     value: Callable[..., Array],
     backward: Backward,
     *,
@@ -52,6 +52,15 @@ def elementwise(
         return backward(masked(widen(g), where), *prepare(operands, where), **options)
 
     return differentiable(forward, pull_back, reads_all=True)
+
+
+def elementwise(value: Callable[..., Array], *slopes: Callable[..., Array]) -> Callable[..., Array]:
+    """The same, for an op whose rule multiplies the cotangent by a slope for each operand."""
+
+    def backward(g: Array, *operands: Array, **options: Any) -> list[Array]:
+        return [chain(g, slope(*operands, **options)) for slope in slopes]
+
+    return entry_by_entry(value, backward, data=len(slopes))
 
 
 def spoil(g: Array, y: Array) -> Array:

@@ -8,23 +8,19 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
+from jaxops._src.core.arrays import one_or_nan
 from jaxops._src.core.dtypes import float_type, widen
 from jaxops._src.core.rule import compiled, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.ops.losses.labels import signed
 
 
-def _one_or_nan(inside: Array, model: Array) -> Array:
-    flag = inside.astype(model.dtype)
-    return flag / flag  # a constant NaN would alarm `jax_debug_nans`
-
-
 def _checked_value(rows: Array, inside: Array) -> tuple[Array, None]:
-    return rows * _one_or_nan(inside, rows), None
+    return rows * one_or_nan(inside, rows), None
 
 
 def _checked_backward(g: Array, _: None, rows: Array, inside: Array) -> tuple[Array, None]:
-    return g * jnp.where(g == 0, 1, _one_or_nan(inside, g)), None
+    return g * jnp.where(g == 0, 1, one_or_nan(inside, g)), None
 
 
 # The rule covers the rows, and JAX transposes their lookup. A rule for the whole would form a

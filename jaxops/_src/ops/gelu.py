@@ -10,7 +10,7 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.dtypes import float_type
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics.gaussian import normal_tail, tanh_tail
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
 def _value_and_slope(x: Array, *, approximate: bool, precise: bool) -> tuple[Array, Array]:
@@ -23,11 +23,11 @@ def _gelu_value(x: Array, **form: bool) -> Array:
     return _value_and_slope(x, **form)[0]
 
 
-def _gelu_backward(g: Array, x: Array, **form: bool) -> tuple[Array]:
-    return (chain(g, _value_and_slope(x, **form)[1]),)
+def _gelu_slope(x: Array, **form: bool) -> Array:
+    return _value_and_slope(x, **form)[1]
 
 
-_gelu = elementwise(_gelu_value, _gelu_backward)
+_gelu = elementwise(_gelu_value, _gelu_slope)
 
 
 def _form(op: str, approximate: Any, *data: Any) -> dict[str, bool]:
@@ -64,7 +64,7 @@ def _geglu_backward(g: Array, gate: Array, up: Array, **form: bool) -> tuple[Arr
     return chain(g, slope * up), chain(g, value)
 
 
-_geglu = elementwise(_geglu_value, _geglu_backward, data=2)
+_geglu = entry_by_entry(_geglu_value, _geglu_backward, data=2)
 
 
 @public

@@ -10,7 +10,7 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import cpu
 from jaxops._src.numerics.guarded import safe_mul
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
 def _in_domain(x: Array) -> Array:
@@ -18,11 +18,11 @@ def _in_domain(x: Array) -> Array:
     return jnp.where(x < 0, jnp.nan, jnp.abs(x))
 
 
-def _log_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, 1 / _in_domain(x)),)
+def _log_slope(x: Array) -> Array:
+    return 1 / _in_domain(x)
 
 
-_log = elementwise(jnp.log, _log_backward)
+_log = elementwise(jnp.log, _log_slope)
 
 
 @public
@@ -57,7 +57,7 @@ def _power_backward(g: Array, x: Array, y: Array, *, fixed: bool) -> tuple[Array
     return dx, chain(g, safe_mul(value, jnp.log(jnp.where(x == 0, 1, x))))
 
 
-_power = elementwise(_power_value, _power_backward, data=2)
+_power = entry_by_entry(_power_value, _power_backward, data=2)
 
 
 @public
@@ -89,7 +89,7 @@ def _xlogy_backward(g: Array, x: Array, y: Array) -> tuple[Array, Array]:
     return chain(g, jnp.log(y)), chain(g, x / _in_domain(jnp.where((x == 0) & (y <= 0), 1, y)))
 
 
-_xlogy = elementwise(_xlogy_value, _xlogy_backward, data=2)
+_xlogy = entry_by_entry(_xlogy_value, _xlogy_backward, data=2)
 
 
 @public
@@ -119,11 +119,7 @@ def _log_cosh_value(x: Array) -> Array:
     return cpu.log1p(small) + jnp.where(near, 0, size - math.log(2))
 
 
-def _log_cosh_backward(g: Array, x: Array) -> tuple[Array]:
-    return (chain(g, jnp.tanh(x)),)
-
-
-_log_cosh = elementwise(_log_cosh_value, _log_cosh_backward)
+_log_cosh = elementwise(_log_cosh_value, jnp.tanh)
 
 
 @public

@@ -15,7 +15,7 @@ from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.lengths import Length, measure
 from jaxops._src.numerics.slices import Lazy, Operand, Slices
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import entry_by_entry
 
 _NonFinite = Literal["limit", "propagate"]
 
@@ -28,7 +28,7 @@ def _step_backward(g: Array, x: Array, grad: Array, rate: Array, decay: Array) -
     return [chain(g, -slope) for slope in (decay, rate, grad, x)]
 
 
-_step = elementwise(_step_value, _step_backward)
+_step = entry_by_entry(_step_value, _step_backward)
 
 
 @public

@@ -20,10 +20,10 @@ from jaxops._src.ops.chunked.plain_form import all_at_once
 from jaxops._src.ops.chunked.plan import Walk
 from jaxops._src.ops.chunked.projection import Projection
 from jaxops._src.ops.chunked.token_walk import by_tokens
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import check_reduction, reduce_losses
 
-_weighted = elementwise(
+_weighted = entry_by_entry(
     lambda losses, w: safe_mul(w, losses),
     lambda g, losses, w: (chain(g, w), chain(g, losses)),
     loss=True,

@@ -54,7 +54,8 @@ def _angle_backward(
         return left.sum(u, Lazy(_gap, u, v, sign))
 
     def either() -> Array:
-        return jnp.where(d <= s, *(along_u(jnp.array(each, d.dtype)) for each in (1, -1)))
+        one = jnp.ones((), d.dtype)
+        return jnp.where(d <= s, along_u(one), along_u(-one))
 
     # What `v` has across `u` is what their short gap has, and that does not cancel.
     radial, inverse_sine = cpu.sum_by_sum(lambda: along_u(sign), either), safe_div(2.0, d * s)

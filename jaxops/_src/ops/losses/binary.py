@@ -19,10 +19,10 @@ from jaxops._src.numerics.logistic import (
     negative_log_sigmoid,
     sigmoid_numerators,
 )
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
 
-_loss = partial(elementwise, data=2, loss=True)
+_loss = partial(entry_by_entry, data=2, loss=True)
 
 
 def _log_loss_value(p: Array, t: Array, *, dtype: DType, source: bool) -> Array:

@@ -26,7 +26,7 @@ from jaxops._src.numerics.exponentials import (
 )
 from jaxops._src.numerics.guarded import safe_div, safe_mul
 from jaxops._src.numerics.slices import Slices
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import entry_by_entry
 
 _SHRINK = 2.0**-32  # masks of the lowest float have a finite mean, but no finite sum
 
@@ -193,4 +193,4 @@ def combine_terms_backward(
 
 
 #: `example_losses(terms, weight, factors, where=)` is `combine_terms` as an op.
-example_losses = elementwise(combine_terms, combine_terms_backward, loss=True)
+example_losses = entry_by_entry(combine_terms, combine_terms_backward, loss=True)

@@ -6,7 +6,7 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
-from jaxops._src.ops.elementwise import elementwise
+from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
 
 
@@ -22,7 +22,7 @@ def _rank_backward(g: Array, a: Array, b: Array, margin: Array) -> tuple[Array, 
     return -active, active, active
 
 
-_rank = elementwise(_rank_value, _rank_backward, data=2, loss=True)
+_rank = entry_by_entry(_rank_value, _rank_backward, data=2, loss=True)
 
 
 @public

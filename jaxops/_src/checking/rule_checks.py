@@ -1,0 +1,235 @@
+"""The checks of `jaxops.testing.check_rule`. Each raises an `AssertionError` or returns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._src.checking.ulp import Floats, as_float64
+
+Arrays = list[Any]
+_SAMPLES = 64  # entries of each argument that get a finite difference
+_STEP = 1e-6
+
+
+class Subject:
+    """A function and its reference, as maps from the float arguments to the float results."""
+
+    def __init__(self, op: Any, reference: Any, args: Sequence[Any]) -> None:
+        leaves, structure = jax.tree.flatten_with_path(args)
+        places = [i for i, (_, x) in enumerate(leaves) if _holds_floats(x)]
+        self.names = [f"`args{jax.tree_util.keystr(leaves[i][0])}`" for i in places]
+        self.args = [np.asarray(jnp.asarray(leaves[i][1])) for i in places]
+        self.wide = list(map(as_float64, self.args))
+
+        def flat(fun: Any, floats: Arrays) -> Arrays:
+            given = dict(zip(places, floats, strict=True))
+            args = jax.tree.unflatten(
+                structure, [given.get(i, x) for i, (_, x) in enumerate(leaves)]
+            )
+            return [y for y in jax.tree.leaves(fun(*args)) if _holds_floats(y)]
+
+        self.op = partial(flat, op)
+        self.reference = None if reference is None else partial(flat, reference)
+        self.results = jax.eval_shape(self.op, self.args)
+        self.pull = jax.jit(partial(_pull, self.op))
+
+    def cotangent(self, seed: int = 0) -> Arrays:
+        """For the results; uneven, never 0, and exact in every dtype."""
+        return _uneven(self.results, seed)
+
+    def compare(self, what: str, found: Arrays, expected: Arrays, rtol: float = 1e-4) -> None:
+        """Compares one array for each argument."""
+        for name, a, b in zip(self.names, found, expected, strict=True):
+            _compare(f"{what} by {name}", a, b, rtol)
+
+
+def _holds_floats(x: Any) -> bool:
+    return isinstance(x, float) or jnp.issubdtype(getattr(x, "dtype", bool), jnp.floating)
+
+
+def _uneven(models: Arrays, seed: int) -> Arrays:
+    rng = np.random.default_rng(seed)
+    return [(rng.integers(-16, 16, x.shape) + np.array(0.5)) / 8 for x in models]
+
+
+def _pull(fun: Callable[[Arrays], Arrays], args: Arrays, g: Arrays) -> tuple[Arrays, Arrays]:
+    y, vjp = jax.vjp(fun, args)
+    return y, vjp([jnp.asarray(each, model.dtype) for each, model in zip(g, y, strict=True)])[0]
+
+
+def _compare(what: str, found: Any, expected: Any, rtol: float, noise: Any = 0.0) -> None:
+    """An entry that is expected to be NaN has no right value. Small ones get more slack."""
+    found, expected = as_float64(found), as_float64(expected)
+    if found.shape != expected.shape:
+        raise AssertionError(f"{what} has shape {found.shape}, expected {expected.shape}")
+    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+    slack = rtol * (np.abs(expected) + (np.median(sizes) / 4 if sizes.size else 0)) + noise
+    excess = np.nan_to_num(np.abs(found - expected) / slack, nan=np.inf, posinf=np.inf)
+    excess = np.where((found == expected) | np.isnan(expected), 0, excess)
+    if excess.size and excess.max() > 1:
+        worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+        raise AssertionError(
+            f"{what} is {found[worst]:.7g} at entry {worst}, expected {expected[worst]:.7g}"
+        )
+
+
+def _tolerance(*arrays: Any) -> float:
+    eps = max(float(jnp.finfo(x.dtype).eps) for x in arrays)
+    return max(1e-6, 4 * eps, min(eps**0.5, 3e-4))
+
+
+def _step(x: Floats) -> Floats:
+    return _STEP * np.where(x == 0, 1, np.abs(x))
+
+
+def _differences(fun: Any, args: Arrays, g: Arrays) -> Iterator[tuple[Floats, Floats]]:
+    """For each argument, central differences (NaN where none was taken) and their noise."""
+    if any(y.dtype != np.float64 for y in fun(args)):
+        raise AssertionError(
+            "finite differences need float64 results; pass a `reference` that has them"
+        )
+    for k, x in enumerate(args):
+        slopes, noise = np.full(x.shape, np.nan), np.zeros(x.shape)
+        for i in np.random.default_rng(0).permutation(x.size)[:_SAMPLES]:
+            h, ends = _step(x.flat[i]), []
+            for sign in (1, -1):
+                moved = x.copy()
+                moved.flat[i] += sign * h
+                ends.append(map(as_float64, fun([*args[:k], moved, *args[k + 1 :]])))
+            change = rounding = 0.0
+            undefined = False
+            for weight, up, down in zip(g, *ends, strict=True):
+                differs = (up != down) & ~(np.isnan(up) & np.isnan(down))
+                undefined |= bool(np.isnan(up).any())
+                change += np.sum(weight * (up - down), where=differs)
+                rounding += np.sum(np.abs(weight * up), where=differs)
+            if change or not undefined:
+                slopes.flat[i], noise.flat[i] = change / (2 * h), 1e-15 * rounding / h
+        yield np.where(np.isfinite(slopes), slopes, np.nan), noise
+
+
+def gradient(s: Subject) -> None:
+    """In the given dtypes, against the reference's gradient or finite differences."""
+    g = s.cotangent()
+    y, found = s.pull(s.args, g)
+    with jax.enable_x64(True):
+        if s.reference is None:
+            truth = list(_differences(jax.jit(s.op), s.wide, g))
+        else:
+            for a, b in zip(y, s.reference(s.wide), strict=True):
+                _compare("the value", a, b, _tolerance(a, *s.args))
+            try:
+                truth = [
+                    (each, np.zeros(()))
+                    for each in jax.jit(partial(_pull, s.reference))(s.wide, g)[1]
+                ]
+            except jax.errors.TracerArrayConversionError:  # a NumPy function
+                truth = list(_differences(s.reference, s.wide, g))
+    for name, a, (b, noise) in zip(s.names, found, truth, strict=True):
+        if b.size and np.isnan(b).all():
+            raise AssertionError(f"no true gradient by {name} is known here; pass a `reference`")
+        _compare(f"the gradient by {name}", a, b, _tolerance(a, *y), noise)
+
+
+def linearity(s: Subject) -> None:
+    """A sum of cotangents gives the sum of their gradients, however large they are."""
+    g, h = s.cotangent(), s.cotangent(1)
+    with jax.enable_x64(True):
+        of_g, of_h = (list(map(as_float64, s.pull(s.wide, each)[1])) for each in (g, h))
+        for a, b in ((-3, 1), (2.0**20, 0), (0, 2.0**-20)):
+            mix = partial(jax.tree.map, lambda x, y, a=a, b=b: a * x + b * y)
+            what = f"under the cotangent {a:g}·g + {b:g}·h, the gradient"
+            s.compare(what, s.pull(s.wide, mix(g, h))[1], mix(of_g, of_h))
+
+
+def dtypes(s: Subject) -> None:
+    """A result has the dtype of the arguments, or float32; a gradient has its argument's."""
+    for dtype in map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)):
+        args = [x.astype(dtype) for x in s.args]
+        y, grads = jax.eval_shape(partial(_pull, s.op), args, s.cotangent())
+        for name, grad in zip(s.names, grads, strict=True):
+            if grad.dtype != dtype:
+                raise AssertionError(f"the gradient by {name} of {dtype} has dtype {grad.dtype}")
+        for each in y:
+            if each.dtype not in (dtype, np.float32):
+                raise AssertionError(
+                    f"with {s.names[0]} of {dtype}, a result has dtype {each.dtype}"
+                )
+
+
+def zero_cotangent(s: Subject) -> None:
+    """It gives a zero gradient, also with an array at 0 or -1, where slopes tend to be infinite."""
+    zeros = partial(jax.tree.map, np.zeros_like)
+    points = {"": s.args}
+    for k, x in enumerate(s.args):
+        for edge in (0, -1) if x.ndim or not any(each.ndim for each in s.args) else ():
+            points[f" and {s.names[k]} at {edge}"] = [
+                *s.args[:k],
+                np.full_like(x, edge),
+                *s.args[k + 1 :],
+            ]
+    for place, args in points.items():
+        found = s.pull(args, zeros(s.cotangent()))[1]
+        s.compare(f"with a zero cotangent{place}, the gradient", found, zeros(args))
+
+
+def vmap(s: Subject) -> None:
+    """Both orders of `vmap` and `grad` match a loop, with each argument mapped in turn, and all."""
+    count, stack = len(s.args), partial(jax.tree.map, lambda *lanes: np.stack(lanes))
+    cotangents = s.cotangent(), s.cotangent(1)
+    with jax.enable_x64(True):
+        for mapped in dict.fromkeys([*((k,) for k in range(count)), tuple(range(count))]):
+            axes = [0 if k in mapped else None for k in range(count)]
+            other = [x * (15 / 16) if k in mapped else x for k, x in enumerate(s.wide)]
+            y, grads = stack(*map(s.pull, (s.wide, other), cotangents))
+            args = [x if k in mapped else x[0] for k, x in enumerate(stack(s.wide, other))]
+            summed = [x if k in mapped else x.sum(0) for k, x in enumerate(grads)]
+            over = ", ".join(s.names[k] for k in mapped)
+            for order, fun, expected in (
+                ("vmap of grad", jax.vmap(partial(_pull, s.op), (axes, 0)), grads),
+                ("grad of vmap", partial(_pull, jax.vmap(s.op, (axes,))), summed),
+            ):
+                values, found = jax.jit(fun)(args, stack(*cotangents))
+                for a, b in zip(values, y, strict=True):
+                    _compare(f"in {order} over {over}, the value", a, b, 1e-4)
+                s.compare(f"in {order} over {over}, the gradient", found, expected)
+
+
+def second_derivative(s: Subject) -> None:
+    """Reverse and forward mode over the gradient match its finite differences, in float64."""
+    g = s.cotangent()
+
+    @jax.grad
+    def slopes(args: Arrays) -> Any:
+        # With the second term, the cotangent depends on the result.
+        return sum((a * y + jnp.tanh(y)).sum() for a, y in zip(g, s.op(args), strict=True))
+
+    @jax.jit
+    def both(args: Arrays, v: Arrays) -> tuple[Arrays, Arrays]:
+        return jax.vjp(slopes, args)[1](v)[0], jax.jvp(slopes, (args,), (v,))[1]
+
+    with jax.enable_x64(True):
+        if any(y.dtype != np.float64 for y in jax.eval_shape(s.op, s.wide)):
+            raise AssertionError("finite differences need float64 results")
+        v = [
+            np.asarray(a * _step(x) / _STEP)
+            for a, x in zip(_uneven(s.args, 2), s.wide, strict=True)
+        ]
+        first = jax.jit(slopes)
+        ends = [first([x + h * a for x, a in zip(s.wide, v, strict=True)]) for h in (_STEP, -_STEP)]
+        for mode, found in zip(("reverse", "forward"), both(s.wide, v), strict=True):
+            for name, a, up, down in zip(
+                s.names, found, *jax.tree.map(as_float64, ends), strict=True
+            ):
+                noise = 1e-14 * np.abs(up[np.isfinite(up)]).max(initial=0) / _STEP
+                what = f"in {mode} mode, the derivative of the gradient by {name}"
+                _compare(what, a, (up - down) / (2 * _STEP), 4e-6, noise)
+
+
+CHECKS = {
+    f.__name__: f for f in (gradient, linearity, dtypes, zero_cotangent, vmap, second_derivative)
+}

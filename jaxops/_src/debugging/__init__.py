@@ -1,0 +1,1 @@
+"""Follows a NaN through a program, and says where it came from."""

@@ -1,0 +1,156 @@
+"""Runs a jaxpr one primitive at a time, with the blame for each NaN and inf."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxops._src.core.jaxprs import evaluate, opened
+from jaxops._src.debugging import blame
+from jaxops._src.debugging.blame import Event, Trail, Value
+from jaxops._src.debugging.places import Place
+
+#: The primitives that only call a jaxpr, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Value:
+    """A constant or an input."""
+    found = blame.fresh(place._replace(backward=False), kind, x, blame.bad_entries(x))
+    for trail in found:
+        trail.origin.name = name
+    return Value(x, found)
+
+
+class Interpreter:
+    """One run of a program."""
+
+    def __init__(self) -> None:
+        #: What spoiled a result of the forward pass, such as a loss that `jax.grad` then drops.
+        self._in_values: set[Event] = set()
+
+    def _finish(self, value: Value) -> None:
+        """Notes a result that nothing reads."""
+        self._in_values.update(trail.culprit for trail in value.blame if not trail.backward)
+
+    def trails(self, program: Any, inputs: Sequence[Value]) -> list[Trail]:
+        """Runs the program, and gives the trails that reach its outputs."""
+        outputs = self.run(program, inputs, Place())
+        for output in outputs:
+            self._finish(output)
+        return list(dict.fromkeys(trail for output in outputs for trail in output.blame))
+
+    def is_backward(self, event: Event) -> bool:
+        """Whether the event spoiled gradients alone."""
+        if event.place.transposed and not event.place.backward:  # `jax.checkpoint` repeated it
+            made = event.primitive, event.place.eqn.source_info.traceback
+            firsts = (e for e in self._in_values if e.place.eqn)
+            return not any(made == (e.primitive, e.place.eqn.source_info.traceback) for e in firsts)
+        return event not in self._in_values and event.primitive != "input"
+
+    def run(self, closed: Any, args: Sequence[Value], outer: Place) -> list[Value]:
+        """The results of a jaxpr. Each array is dropped after its last use."""
+        jaxpr, consts = opened(closed)
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        constants = dict(zip(jaxpr.constvars, consts, strict=True))
+        reads = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+        last = {v: i for i, used in enumerate(reads) for v in used if not isinstance(v, Literal)}
+
+        def read(v: Any, place: Place) -> Value:
+            if isinstance(v, Literal):
+                return given(v.val, place)
+            return given(constants[v], place) if v in constants else env[v]
+
+        for i, eqn in enumerate(jaxpr.eqns):
+            place = outer.enter(eqn, jaxpr)
+            results = self._step(eqn, [read(v, place) for v in eqn.invars], place)
+            for v, value in zip(eqn.outvars, results, strict=True):
+                if v in last:
+                    env[v] = value
+                elif not place.transposed:
+                    self._finish(value)
+            for v in eqn.invars:
+                if not isinstance(v, Literal) and last[v] == i:
+                    env.pop(v, None)
+        return [read(v, outer) for v in jaxpr.outvars]
+
+    def _step(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
+        name = eqn.primitive.name
+        if name in _CALLS:
+            return self.run(eqn.params[_CALLS[name]], inputs, place)
+        if name == "cond":
+            return self.run(eqn.params["branches"][int(inputs[0].array)], inputs[1:], place)
+        if name in ("scan", "while"):
+            if not eqn.effects:  # most loops are innocent, and much faster in one piece
+                results = evaluate(eqn, *(x.array for x in inputs))
+                if all(blame.bad_entries(y) is None for y in results):
+                    return [Value(y, {}) for y in results]
+                del results
+            return (self._scan if name == "scan" else self._while)(eqn, inputs, place)
+        if place.backward:
+            inputs = list(map(blame.entering_backward, inputs))
+        return blame.apply(partial(evaluate, eqn), inputs, place, name)
+
+    def _while(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
+        a, b = itertools.accumulate(eqn.params[name] for name in ("cond_nconsts", "body_nconsts"))
+        carry = inputs[b:]
+        for i in itertools.count():
+            inside = place._replace(iteration=i)
+            going = np.asarray(
+                self.run(eqn.params["cond_jaxpr"], inputs[:a] + carry, inside)[0].array
+            )
+            if not going.any():
+                break
+            new = self.run(eqn.params["body_jaxpr"], inputs[a:b] + carry, inside)
+            carry = new if going.all() else list(map(partial(_select, going), new, carry))
+        return carry
+
+    def _scan(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
+        body, length = opened(eqn.params["jaxpr"])[0], eqn.params["length"]
+        whole, carried = (
+            sum(a.aval.shape == b.aval.shape for a, b in zip(*pair, strict=True))
+            for pair in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
+        )
+        consts, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], {}
+        for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            args = [*consts, *carry, *(_row(x, i) for x in inputs[whole:])]
+            results = self.run(eqn.params["jaxpr"], args, place._replace(iteration=i))
+            carry, rows[i] = results[:carried], results[carried:]
+        stacked = enumerate(eqn.outvars[carried:])
+        return carry + [_stack([rows[i][k] for i in range(length)], v.aval) for k, v in stacked]
+
+
+def _row(x: Value, i: int) -> Value:
+    return Value(x.array[i], {trail: mask[i] for trail, mask in x.blame.items() if mask[i].any()})
+
+
+def _stack(rows: Sequence[Value], aval: Any) -> Value:
+    masks = {trail: np.zeros(aval.shape, bool) for row in rows for trail in row.blame}
+    for i, row in enumerate(rows):
+        for trail, mask in row.blame.items():
+            masks[trail][i] = mask
+    arrays = [row.array for row in rows]
+    return Value(jnp.stack(arrays) if rows else jnp.zeros(aval.shape, aval.dtype), masks)
+
+
+def _select(going: Any, new: Value, old: Value) -> Value:
+    """Under `vmap`, the lanes of a `while_loop` that have stopped keep their carry."""
+    going = going.reshape(going.shape + (1,) * (jnp.ndim(new.array) - going.ndim))
+    masks = {
+        trail: np.where(going, new.blame.get(trail, False), old.blame.get(trail, False))
+        & np.ones(jnp.shape(new.array), bool)
+        for trail in new.blame | old.blame
+    }
+    return Value(
+        jnp.where(going, new.array, old.array), {t: m for t, m in masks.items() if m.any()}
+    )

@@ -1,0 +1,120 @@
+"""Finds the line of your code that makes a NaN."""
+
+import inspect
+import linecache
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from jaxops._src.debugging.blame import bad_entries
+from jaxops._src.debugging.causes import explain
+from jaxops._src.debugging.interpreter import Interpreter, given
+from jaxops._src.debugging.places import Place, source_of
+
+__all__ = ["Finding", "find_nan"]
+
+
+@dataclass(frozen=True, repr=False)
+class Finding:
+    """Where a NaN or inf in the output began. Print it to read the cause and the cure."""
+
+    filename: str
+    """The file of your code."""
+    line: int
+    """The line in it. For the backward pass, it is the forward line that was differentiated."""
+    primitive: str
+    """The JAX primitive that made it; or `"input"`, `"constant"` or `"compilation"`."""
+    backward: bool
+    """Whether it belongs to the backward pass: it spoils a gradient, and no value."""
+    iterations: tuple[int, ...]
+    """The iteration of each loop around the line, outermost first; in a `scan`, the row."""
+    operands: tuple[Any, ...]
+    """The primitive's operands at its first bad entry. Of a sum or product, each one's largest."""
+    index: tuple[int, ...]
+    """That entry's place in the primitive's result."""
+    cause: str
+    """What happened, in words."""
+    cure: str | None
+    """The op or the idiom that avoids it, if one is known."""
+
+    @property
+    def iteration(self) -> int | None:
+        """The iteration of the innermost loop, or `None` outside loops."""
+        return self.iterations[-1] if self.iterations else None
+
+    def __repr__(self) -> str:
+        """The report."""
+        loops = "".join(f", iteration {i}" for i in self.iterations)
+        which = "backward" if self.backward else "forward"
+        code = linecache.getline(self.filename, self.line).strip()
+        lines = [f"{self.filename}:{self.line}, in the {which} pass{loops}", code and f"    {code}"]
+        return "\n".join(filter(None, [*lines, self.cause, self.cure and f"Cure: {self.cure}"]))
+
+
+def _is_data(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
+
+
+def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
+    """Finds what makes an output of `fun(*args)` NaN or infinite, or returns `None` if none is.
+
+    It runs `fun` one primitive at a time, through `jit`, `grad`, `vmap`, loops, branches,
+    `checkpoint` and custom rules, and follows each bad entry. Only one that reaches an output is
+    blamed; of several, the earliest, and one in the value before one in the gradient. A NaN that
+    comes from an overflow is blamed on the overflow.
+
+    Args:
+        fun: A function that `jax.jit` could trace. Pass its model and data as arguments.
+        *args: Pytrees, Flax and Equinox models among them. Arrays and floats are traced, and other
+            leaves are static. Nothing is donated or changed.
+
+    Examples:
+        >>> finding = jaxops.debug.find_nan(jax.grad(jnp.linalg.norm), jnp.zeros(2))
+        >>> print(finding.backward, finding.cure)
+        True `jaxops.l2_norm` and `jaxops.l2_distance` have gradient 0 at zero.
+    """
+    if not callable(fun):
+        raise TypeError(f"find_nan: `fun` must be a function, got {fun!r:.60}")
+    leaves, structure = jax.tree.flatten_with_path(args)
+    data = {i: x for i, (_, x) in enumerate(leaves) if _is_data(x)}
+    if any(isinstance(x, jax.core.Tracer) for x in data.values()):
+        raise TypeError(
+            "find_nan: `args` must be concrete; call it outside `jit`, `grad` and `vmap`"
+        )
+
+    def flat(data: dict[int, Any]) -> list[Any]:
+        args = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
+        return [y for y in jax.tree.leaves(fun(*args)) if _is_data(y)]
+
+    caller = inspect.stack(0)[1]
+    here, interpreter = (caller.filename, caller.lineno), Interpreter()
+    with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
+        program = jax.make_jaxpr(flat)(data)
+        names = (f"args{jax.tree_util.keystr(leaves[i][0])}" for i in data)
+        arrays = list(map(jax.numpy.asarray, data.values()))
+        inputs = [given(x, Place(), "input", name) for x, name in zip(arrays, names, strict=True)]
+        trails = interpreter.trails(program, inputs)
+        if not trails:
+            if all(bad_entries(y) is None for y in jax.jit(jaxpr_as_fun(program))(*arrays)):
+                return None
+            cause = "Each step by itself is finite, but not the program that `jax.jit` compiles."
+            cure = "Fused steps round differently. Clamp what must not round to below 0 or above 1."
+            return Finding(*here, "compilation", False, (), (), (), cause, cure)
+
+    is_backward = interpreter.is_backward
+    trail = min(trails, key=lambda t: (is_backward(t.culprit), t.culprit.serial, not t.is_nan))
+    event, source = trail.culprit, source_of(trail.culprit.place, here)
+    backward = is_backward(event)
+    return Finding(
+        *source[:2],
+        event.primitive,
+        backward,
+        source.iterations,
+        event.operands,
+        event.index,
+        *explain(trail, source, backward=backward),
+    )
