@@ -15,6 +15,7 @@ nav:
   - Examples and notebooks: index.md
   - The ops: ops.md
   - Post-training and contrastive losses: recipes.md
+  - Find a NaN, and write a rule: debugging.md
   - The contract: contract.md
   - The sources: sources.md
   - From other libraries: migration.md
@@ -28,16 +29,3 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            separate_signature: true
-            show_root_full_path: false
-            show_root_heading: true
-            docstring_section_style: list

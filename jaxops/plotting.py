@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.checking import drawing as draw
-from jaxops._src.checking.ulp import Floats, as_float64, representable, ulp_error, value_and_slope
+from jaxops._src.checking.ulp import (
+    Floats,
+    as_float64,
+    absolute_below,
+    representable,
+    ulp_error,
+    value_and_slope,
+)
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 
@@ -80,8 +87,8 @@ def plot_error(
         op: Any elementwise function of one array that `jax.grad` can differentiate.
         reference: The true function, which is evaluated in float64. If it returns a pair, the
             second array is the true gradient. Otherwise the gradient comes from autodiff, or
-            from central differences for a NumPy function; those can cancel too, so small slopes
-            are then held only to the precision of the reference.
+            from central differences for a NumPy function; those can cancel too. Where a slope
+            is too small for them, the plot is shaded, and shows only errors that are certain.
         dtype: The dtype in which `op` and `compare` are evaluated: float32 at most.
         compare: A second function, such as the stock JAX form, drawn dashed.
         x: The points to evaluate; by default 65,536 across the dtype's range, less those that
@@ -105,6 +112,7 @@ def plot_error(
     results = _evaluate("plot_error", op, compare, points)
     value, slope, noise = _truth(reference, wide)
     floor = noise / float(jnp.finfo(dtype).eps)
+    unsure = floor > np.maximum(np.abs(slope), absolute_below(dtype))
     figure = draw.two_panels("plot_error", points.dtype.name, ("error (ulp)",) * 2)
     for panel, (axes, exact) in enumerate(zip(figure.axes, (value, slope), strict=True)):
         if np.abs(wide[np.isfinite(wide)]).max() > 1000:
@@ -113,8 +121,11 @@ def plot_error(
         for row, (label, both) in enumerate(results):
             error = ulp_error(both[panel], exact, floor if exact is slope else 0.0)
             error = np.where(np.isnan(exact), 0, error)  # where the reference itself gives up
-            draw.line(axes, *draw.envelope(axes, positions, error), row, label)
+            known = np.where(unsure & (error <= 1), np.nan, error) if exact is slope else error
+            draw.line(axes, *draw.envelope(axes, positions, known), row, label)
             draw.mark(axes, positions, error, row, label)
+        if exact is slope and unsure.any():
+            draw.shade(axes, positions, unsure, "the reference's slope cannot be trusted")
         draw.show_errors(axes)
     return draw.with_legend(figure)
 

@@ -3,6 +3,7 @@
 import contextlib
 import doctest
 import io
+import pkgutil
 import re
 from pathlib import Path
 
@@ -13,15 +14,18 @@ import numpy as np
 import pytest
 
 import jaxops
+from scripts import write_reference
 
 matplotlib.use("agg")
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (jaxops, jaxops.plotting)
+    for module in (jaxops, jaxops.debug, jaxops.plotting, jaxops.rules, jaxops.testing)
     for name in module.__all__
 }
+RECORDS = ("jaxops.BatchStats", "jaxops.debug.Finding")  # they need no example
+FRAMEWORKS = ["jaxops.nnx.convert", "jaxops.equinox.convert", "jaxops.optax.clip_by_global_norm"]
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
 ]
@@ -33,10 +37,13 @@ def _short_numbers():
         yield
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name != "jaxops.BatchStats"])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in RECORDS] + FRAMEWORKS)
 def test_docstring(name):
+    if "nnx" in name:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    doc = pkgutil.resolve_name(name).__doc__
     names = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
-    examples = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, None)
+    examples = doctest.DocTestParser().get_doctest(doc, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted > 0
     assert failed == 0
@@ -54,5 +61,10 @@ def test_page(page):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: (\S+)", (ROOT / "docs/ops.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(PUBLIC)
+    listed = write_reference.names(write_reference.OPS, write_reference.TOOLS)
+    assert sorted(f"jaxops.{name}" for name in listed) == sorted(PUBLIC)
+
+
+def test_the_reference_is_not_stale():
+    fresh = write_reference.PAGE.read_text(encoding="utf-8") == write_reference.page()
+    assert fresh, "run `python scripts/write_reference.py`"

@@ -92,6 +92,18 @@ def test_any_reference_tells_a_good_gradient_from_a_bad_one(reference, dtype):
     assert max(value, ours) <= 8 < 100 < stock
 
 
+def test_it_marks_where_the_reference_has_the_same_fault():
+    def exact(x):
+        return special.expit(x), special.expit(x) * special.expit(-x)
+
+    x = [0, 1, 50, 60]  # in float64 too, the stock slope is 0 from about 37
+    doubtful, sure = (plot_error(jax.nn.sigmoid, f, x=x).axes[1] for f in (jax.nn.sigmoid, exact))
+    assert ["trusted" in each.get_label() for each in doubtful.collections] == [True]
+    equal(np.isnan(doubtful.lines[0].get_ydata()), [0, 0, 1, 1])
+    assert not sure.collections
+    assert sure.lines[0].get_ydata()[-1] > 1e6
+
+
 def test_only_a_wrong_nan_is_marked():
     figure = plot_error(lambda x: jnp.sqrt(x - 2), jnp.sqrt, x=[-1, 1, 4])
     close(_marks(figure.axes[0])["op is NaN"], [1])

@@ -84,6 +84,12 @@ def line(axes: "Axes", x: Floats, y: Floats, row: int, label: str) -> None:
     axes.plot(x, np.where(np.isfinite(y), y, np.nan), label=label, marker=marker, **_STYLES[row])
 
 
+def shade(axes: "Axes", x: Floats, where: Floats, label: str) -> None:
+    """Greys out some stretches of x."""
+    style: dict[str, Any] = {"color": "0.88", "linewidth": 0, "label": label, "step": "mid"}
+    axes.fill_between(x, 0, 1, where=where.tolist(), transform=axes.get_xaxis_transform(), **style)
+
+
 def mark(axes: "Axes", x: Floats, y: Floats, row: int, label: str) -> None:
     """Marks what a line cannot show, on a row above the panel for each function."""
     for kind, marker, found in (("NaN", "x", np.isnan(y)), ("inf", "D", np.isinf(y))):

@@ -36,6 +36,12 @@ def value_and_slope(fun: Callable[[Any], Any], x: Floats) -> tuple[Floats, Float
     return np.asarray(y), np.asarray(slope)
 
 
+def absolute_below(dtype: Any) -> float:
+    """The size below which an error counts as absolute."""
+    limits = jnp.finfo(dtype)
+    return max(float(limits.tiny), 1e-30 if limits.bits < 64 else 0.0)
+
+
 def ulp_error(found: Floats, exact: Floats, floor: Floats | float = 0.0) -> Floats:
     """How far `found` lies from `exact`, in steps of the dtype of `found`.
 
@@ -43,8 +49,7 @@ def ulp_error(found: Floats, exact: Floats, floor: Floats | float = 0.0) -> Floa
     error is absolute. A result that overflows, or is NaN, where `exact` does has error 0. Any
     other NaN has error NaN.
     """
-    limits = jnp.finfo(found.dtype)
-    least = max(float(limits.tiny), 1e-30 if limits.bits < 64 else 0.0)
+    limits, least = jnp.finfo(found.dtype), absolute_below(found.dtype)
     with np.errstate(all="ignore"):
         size = np.clip(np.maximum(np.abs(exact), floor), least, float(limits.max))
         step = np.exp2(np.floor(np.log2(size))) * float(limits.eps)

@@ -149,8 +149,8 @@ def apply(
 ) -> list[Value]:
     """Runs a primitive, and blames each bad entry of its results.
 
-    No table of primitives says what reaches what. The primitive runs again, with the bad entries
-    of one trail or of none left in its operands, and shows which results stay bad.
+    To see what reaches what, the primitive runs again, with the bad entries of one trail or of
+    none left in its operands.
     """
     arrays = [x.array for x in inputs]
     results = compute(*arrays)
@@ -176,6 +176,12 @@ def apply(
         else:
             left[i] = rest
 
+    def inherited(trail: Trail, y: Any, mask: Mask) -> dict[Trail, Mask]:
+        if trail.is_nan or not (nan := mask & np.isnan(np.asarray(y))).any():
+            return {trail: mask}
+        turned = trail._replace(to_nan=_event(place, primitive, y, nan, arrays))
+        return {t: m for t, m in ((turned, nan), (trail, mask & ~nan)) if m.any()}
+
     own = {i: _unexplained(mask, inputs, primitive) for i, mask in left.items()}
     own = {i: mask for i, mask in own.items() if mask.any()}
     for fill in _FILLS if trails else ():
@@ -186,12 +192,5 @@ def apply(
     for trail in trails:
         reached = dict(left) if trail is trails[-1] else still_bad(left, trail, _FILLS[0])
         for i, mask in reached.items():
-            blame = {trail: mask}
-            if not trail.is_nan and (nan := mask & np.isnan(np.asarray(results[i]))).any():
-                blame = {
-                    trail._replace(to_nan=_event(place, primitive, results[i], nan, arrays)): nan
-                }
-                if (inf := mask & ~nan).any():
-                    blame[trail] = inf
-            settle(i, mask, blame)
+            settle(i, mask, inherited(trail, results[i], mask))
     return values

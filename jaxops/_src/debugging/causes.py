@@ -64,11 +64,8 @@ def explain(trail: Trail, source: Source, *, backward: bool) -> tuple[str, str |
         entry = f" at index {event.index}" if event.index else ""
         return f"The input `{event.name}` already holds {result}{entry}.", None
     if source.op and event.primitive in ("constant", "div") and np.isnan(event.result):
-        cause = f"`{source.op}` gives NaN for what it cannot refuse under tracing"
-        return (
-            f"{cause}, such as a label or id out of range.",
-            "Call it outside `jit` for an error.",
-        )
+        cause = f"`{source.op}` gives NaN for input outside its domain"
+        return f"{cause}, such as a label or id out of range.", None
     if event.primitive == "constant":
         return f"A constant of the program holds {result}, and reaches the output.", None
     if event is not trail.origin:
@@ -91,7 +88,7 @@ def explain(trail: Trail, source: Source, *, backward: bool) -> tuple[str, str |
     cure = _matching(_AT_THE_EDGE, called)
     cause = "The result is infinite" if np.isinf(event.result) else "The result is undefined"
     if backward:
-        function = next((name for name in _AT_THE_EDGE if name in called), event.primitive)
+        function = next((name for name in _AT_THE_EDGE if name in called), source.function)
         cause = f"The slope of `{function}` is not finite here"
         if trail.is_nan:
             later += " " + _TRAP

@@ -13,6 +13,7 @@ from jax.extend.core import subjaxprs
 
 _OURS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PLUMBING = ("broadcast_in_dim", "convert_element_type", "jit")
 
 
 class Place(NamedTuple):
@@ -57,8 +58,10 @@ class Source(NamedTuple):
     """Of the loops around the line, outermost first."""
     called: frozenset[str]
     """The functions between the line and the equation, and the primitives made with it."""
+    function: str | None
+    """The first of those primitives."""
     op: str | None
-    """The op of jaxops among them."""
+    """The op of jaxops that it lies in."""
 
 
 def _call_site(eqn: Any) -> Any:
@@ -68,14 +71,13 @@ def _call_site(eqn: Any) -> Any:
     return next((site for site in sites if not site[0].co_filename.startswith(_OURS)), traceback)
 
 
-def _made_with(eqn: Any, program: Any) -> set[str]:
-    """The primitives of the same call. For a slope, the function that it is of is among them."""
-    site, found, jaxprs = _call_site(eqn), set(), [program]
-    while jaxprs:
-        jaxpr = jaxprs.pop()
-        jaxprs += subjaxprs(jaxpr)
-        found |= {each.primitive.name for each in jaxpr.eqns if _call_site(each) == site}
-    return found
+def _made_with(eqn: Any, program: Any) -> list[str]:
+    """The primitives of the same call. For a slope, the function that it is of comes first."""
+    site, jaxprs = _call_site(eqn), [program]
+    for jaxpr in jaxprs:
+        jaxprs.extend(subjaxprs(jaxpr))
+    made = (each for jaxpr in jaxprs for each in jaxpr.eqns if _call_site(each) == site)
+    return [each.primitive.name for each in made if each.primitive.name not in _PLUMBING]
 
 
 def source_of(place: Place, fallback: tuple[str, int]) -> Source:
@@ -94,13 +96,11 @@ def source_of(place: Place, fallback: tuple[str, int]) -> Source:
         where, lines = (frame.file_name, frame.line_num), lines[: inner[0]]
     called = {frame.function_name for _, frame in lines}
     called |= {str(each.eqn.params.get("name")) for each in places[: depth + 1]}
-    if places:
-        called |= _made_with(place.eqn, places[-1].jaxpr)
+    made = _made_with(place.eqn, places[-1].jaxpr) if places else []
     op = re.search(
         r"jaxops\.[\w.]+", " ".join(str(p.eqn.source_info.name_stack) for p in places[::-1])
     )
     around = places[depth + 1 :] if inner else places
     iterations = tuple(each.iteration for each in around[::-1] if each.iteration is not None)
-    return Source(
-        *where, iterations, frozenset(name.lstrip("_") for name in called), op[0] if op else None
-    )
+    names = frozenset(name.lstrip("_") for name in (*called, *made))
+    return Source(*where, iterations, names, made[0] if made else None, op[0] if op else None)

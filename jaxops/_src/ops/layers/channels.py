@@ -64,31 +64,26 @@ class _Groups(Slices):
 
     def __init__(self, x: Array, where: Array | None, on: Layout, groups: int) -> None:
         super().__init__(x, on.axes, where, axis_name=on.axis_name)
-        self.axis, self.groups, self.alone = on.axis, groups, False
+        self.axis, self.groups, self.size = on.axis, groups, x.shape[on.axis] // groups
+        self.alone = False
 
     def _resized(self, fun: Callable[[Array], Array], x: Array, split: Any) -> Array:
-        return auto_partitioned(
-            fun, [x], [*layout(x)[: self.axis], split, *layout(x)[self.axis + 1 :]]
-        )
+        out_layout = [split if i == self.axis else each for i, each in enumerate(layout(x))]
+        return auto_partitioned(fun, [x], out_layout)
 
     def of_groups(self, x: Array, reduce: Callable[..., Array]) -> Array:
         """From one number for each channel, one for each group."""
-        channels, (before, after) = (
-            self.x.shape[self.axis],
-            (x.shape[: self.axis], x.shape[self.axis + 1 :]),
-        )
+        before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
 
         def reduced(x: Array) -> Array:
-            x = jnp.broadcast_to(x, (*before, channels, *after))
-            return reduce(
-                x.reshape(*before, self.groups, channels // self.groups, *after), self.axis + 1
-            )
+            x = jnp.broadcast_to(x, (*before, self.groups * self.size, *after))
+            return reduce(x.reshape(*before, self.groups, self.size, *after), self.axis + 1)
 
         return self._resized(reduced, x, None)
 
     def of_channels(self, x: Array) -> Array:
         """From one number for each group, one for each channel."""
-        repeat = partial(jnp.repeat, repeats=self.x.shape[self.axis] // self.groups, axis=self.axis)
+        repeat = partial(jnp.repeat, repeats=self.size, axis=self.axis)
         return self._resized(repeat, x, layout(self.x)[self.axis])
 
     def pool(self, totals: Array) -> Array:
@@ -112,10 +107,8 @@ _Saved = tuple[Center, Array]
 def _value(
     x: Array, *vectors: Array, where: Array | None, on: Layout
 ) -> tuple[tuple[Array, list[Array]], _Saved]:
-    (scale, bias, epsilon), (channels, results) = (
-        spread(x, on.axis, *vectors),
-        _slices(x, where, on),
-    )
+    scale, bias, epsilon = spread(x, on.axis, *vectors)
+    channels, results = _slices(x, where, on)
     center = find_center(channels)
     variance = mean_square(channels, center)
     r = inverse_spread(variance, epsilon)
@@ -132,9 +125,9 @@ def _backward(
     g: Array, saved: _Saved, x: Array, *vectors: Array, where: Array | None, on: Layout
 ) -> list[Array]:
     scale, (channels, results) = spread(x, on.axis, *vectors)[0], _slices(x, where, on)
-    center, r = (
-        jax.tree.map(channels.of_channels, saved) if isinstance(channels, _Groups) else saved
-    )
+    if isinstance(channels, _Groups):
+        saved = jax.tree.map(channels.of_channels, saved)
+    center, r = saved
     z = Lazy(standardize, x, center, r)
 
     dbias = results.sum(g)
