@@ -10,8 +10,8 @@ import numpy as np
 from jaxops._src.checking import drawing as draw
 from jaxops._src.checking.ulp import (
     Floats,
-    as_float64,
     absolute_below,
+    as_float64,
     representable,
     ulp_error,
     value_and_slope,

@@ -13,7 +13,8 @@ PAGE = ROOT / "docs/ops.md"
 
 OPS = {
     "Arithmetic": "sqrt safe_sqrt log power xlogy log_cosh maximum minimum",
-    "Activations": "sigmoid log_sigmoid softplus tanh softsign elu selu silu swiglu gelu geglu mish",
+    "Activations": "sigmoid log_sigmoid softplus tanh softsign elu selu silu swiglu gelu geglu "
+    "mish",
     "Norms and directions": "squared_norm l1_norm l2_norm normalize std",
     "Distances": "squared_distance l1_distance l2_distance cosine_similarity angle cdist",
     "Layers": "layer_norm rms_norm group_norm batch_norm BatchStats update_running_stats "
