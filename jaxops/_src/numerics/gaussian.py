@@ -36,7 +36,7 @@ def _coarse(x: Array, steps: int) -> Array:
 
 
 def tanh_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:
-    """`Φ(-|x|)` and `|x|·Φ'(x)`, for `Φ(x) = sigmoid(√(8/π)·(x + 0.044715·x³))`."""
+    """`Φ` and GELU's slope at `-|x|`, for `Φ(x) = sigmoid(√(8/π)·(x + 0.044715·x³))`."""
     t = _size(x)
     z = t * (_LINEAR + _CUBIC * (t * t))
     lifted = cpu.lifted_exp(-z)
@@ -46,9 +46,9 @@ def tanh_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:
         low = h * ((_LINEAR - _LINEAR_HIGH) + (_CUBIC - _CUBIC_HIGH) * (h * h))
         beyond = (t - h) * (_LINEAR + _CUBIC * (t * (t + h) + h * h))
         lifted *= 1 - (((exact - z) + low) + beyond)
-    r = 1 / (256 + lifted)
-    steepness = t * (256 * _LINEAR + 768 * _CUBIC * (t * t))
-    return lifted * r, (lifted * steepness) * (r * r)
+    total, steepness = 256 + lifted, t * (256 * _LINEAR + 768 * _CUBIC * (t * t))
+    # XLA:CPU would write out a quotient that the two shared.
+    return lifted / total, lifted * (total - steepness) / (total * total)
 
 
 def _tail_ratio(t: Array) -> Array:
@@ -69,4 +69,5 @@ def normal_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:
     if precise:
         h = _coarse(t, 256)
         e *= 1 - ((h * h / 2 - z) + (t - h) * (t + h) / 2)
-    return e * _tail_ratio(t), e * (t * _DENSITY)
+    ratio = _tail_ratio(t)
+    return e * ratio, e * (ratio - t * _DENSITY)

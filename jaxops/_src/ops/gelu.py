@@ -14,9 +14,9 @@ from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
 def _value_and_slope(x: Array, *, approximate: bool, precise: bool) -> tuple[Array, Array]:
-    tail, bend = (tanh_tail if approximate else normal_tail)(x, precise=precise)
+    tail, slope = (tanh_tail if approximate else normal_tail)(x, precise=precise)
     value = jnp.where(x >= 0, 1 - tail, tail) * jnp.where(x == -jnp.inf, -1, x)
-    return value, jnp.where(x >= 0, 1 - (tail - bend), tail - bend)
+    return value, jnp.where(x >= 0, 1 - slope, slope)
 
 
 def _gelu_value(x: Array, **form: bool) -> Array:

@@ -1,6 +1,7 @@
 """Runs a chunked loss in the form that suits its shapes, its reduction and its devices."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,14 @@ def _has_few_tokens(p: Projection) -> bool:
     return 8 * logits < p.hidden.shape[-1] * p.kernel.dtype.itemsize
 
 
+def _recomputed(fun: Callable[[], Any]) -> Any:
+    """`fun()`, of which the backward pass keeps only a walk's summary."""
+    if jax.config.jax_disable_jit:  # `jax_debug_nans` would see each step of the recomputation
+        return fun()
+    policy = jax.checkpoint_policies.save_only_these_names(SUMMARY)
+    return jax.checkpoint(fun, prevent_cse=False, policy=policy)()
+
+
 def _per_token(p: Projection, params: Any, labels: Array, where: Array | None, walk: Walk) -> Any:
     def walked() -> Any:
         results = by_classes(p, params, labels=labels, where=where, walk=walk)
@@ -57,13 +66,10 @@ def _per_token(p: Projection, params: Any, labels: Array, where: Array | None, w
         return walked()
     plain = partial(all_at_once, p, params, labels, where, walk.loss)
     if _has_few_tokens(p) and walk.chunk_size is None:
-        return jax.checkpoint(plain, prevent_cse=False)()
+        return _recomputed(plain)
     shared = lanes_share(p.kernel, (p, params, labels, where))
     # On JAX 0.10 a branch would hand the kernel on as its own residual, which a `scan` stacks.
-    policy = jax.checkpoint_policies.save_only_these_names(SUMMARY)
-    return jax.checkpoint(
-        lambda: lax.cond(shared, plain, walked), prevent_cse=False, policy=policy
-    )()
+    return _recomputed(lambda: lax.cond(shared, plain, walked))
 
 
 @compiled
