@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from jaxops._src.core import arguments as check
 from jaxops._src.debugging.blame import bad_entries
 from jaxops._src.debugging.causes import explain
 from jaxops._src.debugging.interpreter import Interpreter, given
@@ -77,8 +78,7 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
         >>> print(finding.backward, finding.cure)
         True `jaxops.l2_norm` and `jaxops.l2_distance` have gradient 0 at zero.
     """
-    if not callable(fun):
-        raise TypeError(f"find_nan: `fun` must be a function, got {fun!r:.60}")
+    check.function("find_nan", "fun", fun)
     leaves, structure = jax.tree.flatten_with_path(args)
     data = {i: x for i, (_, x) in enumerate(leaves) if _is_data(x)}
     if any(isinstance(x, jax.core.Tracer) for x in data.values()):

@@ -35,9 +35,7 @@ class LayerNorm(nn.LayerNorm):
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         scale, bias = _affine(self, _features(self, "feature_axes", x))
-        return flax_layers.vector_norm(
-            self, x, scale, bias, mask, centered=True, axis_name=self.axis_name
-        )
+        return flax_layers.vector_norm(self, x, scale, bias, mask, centered=True)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -47,9 +45,7 @@ class RMSNorm(nn.RMSNorm):
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         scale, _ = _affine(self, _features(self, "feature_axes", x))
-        return flax_layers.vector_norm(
-            self, x, scale, None, mask, centered=False, axis_name=self.axis_name
-        )
+        return flax_layers.vector_norm(self, x, scale, None, mask, centered=False)
 
 
 class GroupNorm(nn.GroupNorm):
@@ -69,9 +65,7 @@ class GroupNorm(nn.GroupNorm):
         else:
             groups = channels // divisor("GroupNorm", "group_size", self.group_size, channels)
         scale, bias = _affine(self, [channels])
-        return flax_layers.group_norm(
-            self, x, scale, bias, mask, groups=groups, axis_name=self.axis_name
-        )
+        return flax_layers.group_norm(self, x, scale, bias, mask, groups=groups)
 
 
 class BatchNorm(nn.BatchNorm):

@@ -43,9 +43,7 @@ class LayerNorm(nnx.LayerNorm):
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         x, scale, bias = _promoted(self, x, self.scale, self.bias)
-        return flax_layers.vector_norm(
-            self, x, scale, bias, mask, centered=True, axis_name=self.axis_name
-        )
+        return flax_layers.vector_norm(self, x, scale, bias, mask, centered=True)
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -57,9 +55,7 @@ class RMSNorm(nnx.RMSNorm):
     def __call__(self, x: Any, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         x, scale = _promoted(self, x, self.scale)
-        return flax_layers.vector_norm(
-            self, x, scale, None, mask, centered=False, axis_name=self.axis_name
-        )
+        return flax_layers.vector_norm(self, x, scale, None, mask, centered=False)
 
 
 class GroupNorm(nnx.GroupNorm):
@@ -73,9 +69,7 @@ class GroupNorm(nnx.GroupNorm):
         x, scale, bias = _promoted(self, x, self.scale, self.bias)
         if x.shape[-1:] != (channels := self.num_groups * self.group_size,):
             raise ValueError(f"GroupNorm: `x` must have {channels} channels, got shape {x.shape}")
-        return flax_layers.group_norm(
-            self, x, scale, bias, mask, groups=self.num_groups, axis_name=self.axis_name
-        )
+        return flax_layers.group_norm(self, x, scale, bias, mask, groups=self.num_groups)
 
 
 class BatchNorm(nnx.BatchNorm):

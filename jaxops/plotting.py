@@ -163,8 +163,7 @@ def _evaluate(
     """The label, value and slope of `op`, and of `compare` if there is one."""
     results: list[tuple[str, tuple[Floats, Floats]]] = []
     for name, fun in {"op": op, **({} if compare is None else {"compare": compare})}.items():
-        if not callable(fun):
-            raise TypeError(f"{caller}: `{name}` must be a function, got {fun!r:.60}")
+        check.function(caller, name, fun)
         with jax.enable_x64(x.dtype == np.float64):
             if getattr(jax.eval_shape(fun, x), "shape", None) != x.shape:
                 raise ValueError(f"{caller}: `{name}` must return one number for each point of x")
@@ -177,8 +176,7 @@ def _evaluate(
 
 def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
     """The reference's value and slope in float64, and the absolute noise in that slope."""
-    if not callable(reference):
-        raise TypeError(f"plot_error: `reference` must be a function, got {reference!r:.60}")
+    check.function("plot_error", "reference", reference)
     eps = float(np.finfo(np.float64).eps)
     with jax.enable_x64(True), np.errstate(all="ignore"):
         found = reference(x)

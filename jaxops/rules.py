@@ -17,12 +17,6 @@ from jaxops._src.ops import elementwise as frame
 __all__ = ["define", "elementwise"]
 
 
-def _check_functions(caller: str, **functions: Any) -> None:
-    for name, fun in functions.items():
-        if not callable(fun):
-            raise TypeError(f"{caller}: `{name}` must be a function, got {fun!r:.60}")
-
-
 def _named(op: Callable[..., Any], after: Any) -> Callable[..., Any]:
     """The op, under the name of the function that it was made from."""
     op.__name__ = op.__qualname__ = _name(after)
@@ -52,9 +46,9 @@ def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Calla
         >>> print(jax.grad(lambda x: jnp.where(x > 0, cbrt(x), 0).sum())(jnp.array([0.0, 8.0])))
         [0.     0.0833]
     """
-    _check_functions(
-        "elementwise", value=value, **{f"slopes[{i}]": f for i, f in enumerate(slopes)}
-    )
+    check.function("elementwise", "value", value)
+    for i, slope in enumerate(slopes):
+        check.function("elementwise", f"slopes[{i}]", slope)
     if not slopes:
         raise TypeError("elementwise: `slopes` must hold one function for each argument, got none")
     name = _name(value)
@@ -134,7 +128,8 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
         >>> print(jax.grad(lambda x: 5 * clip_gradient(x))(3.0))
         1.0
     """
-    _check_functions("define", forward=forward, backward=backward)
+    check.function("define", "forward", forward)
+    check.function("define", "backward", backward)
     name = _name(forward)
 
     def wide_forward(*args: Any, **options: Any) -> tuple[Any, Any]:

@@ -50,9 +50,9 @@ def check_rule(
         zero_cotangent: with a zero cotangent and `args[0]` at 0,
         the gradient by `args[0]` is nan at entry (0,), expected 0
     """  # noqa: E501
-    for name, fun in {"op": op, "reference": op if reference is None else reference}.items():
-        if not callable(fun):
-            raise TypeError(f"check_rule: `{name}` must be a function, got {fun!r:.60}")
+    check.function("check_rule", "op", op)
+    if reference is not None:
+        check.function("check_rule", "reference", reference)
     skip = [
         check.option("check_rule", "skip", x, CHECKS)
         for x in ([skip] if isinstance(skip, str) else skip)

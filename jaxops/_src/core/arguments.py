@@ -209,6 +209,12 @@ def class_axis(op: str, axis: Any, shape: Shape) -> tuple[int, Shape]:
     return index, shape[:index] + shape[index + 1 :]
 
 
+def function(op: str, name: str, value: Any) -> None:
+    """Refuses what cannot be called."""
+    if not callable(value):
+        raise TypeError(f"{op}: `{name}` must be a function, got {value!r:.60}")
+
+
 def flag(op: str, name: str, value: Any) -> bool:
     """A static boolean."""
     if not isinstance(value, int | np.bool_):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import false_like, one_or_nan, sum_to_shape
 from jaxops._src.core.dtypes import is_float
 from jaxops._src.core.sharding import shard_like, vary_together
@@ -54,9 +55,10 @@ def forward_mode(fun: Any = None) -> Any:
         >>> print(jax.jacfwd(jaxops.forward_mode(jaxops.sigmoid))(0.0))
         0.25
     """
-    if fun is not None and not callable(fun):
-        raise TypeError(f"forward_mode: `fun` must be a function, got {fun!r:.60}")
-    return _in_forward_mode() if fun is None else _in_forward_mode()(fun)
+    if fun is None:
+        return _in_forward_mode()
+    check.function("forward_mode", "fun", fun)
+    return _in_forward_mode()(fun)
 
 
 forward_mode.__module__ = "jaxops"

@@ -53,9 +53,7 @@ class _Call:
             self.where = check.fitting(op, "mask", mask, x.shape) != 0
 
 
-def vector_norm(
-    layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, centered: bool, axis_name: Any
-) -> Array:
+def vector_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, centered: bool) -> Array:
     """`LayerNorm` and `RMSNorm`."""
     call, features = _Call(layer, x, scale, bias, mask), axes_of(layer, "feature_axes", x)
     shape = tuple(call.x.shape[i] for i in features)
@@ -70,16 +68,14 @@ def vector_norm(
 
     axes = axes_of(layer, "reduction_axes", x)
     on = Vectors(
-        axes, centered, check.named_axis(call.op, "axis_name", axis_name), mask is not None
+        axes, centered, check.named_axis(call.op, "axis_name", layer.axis_name), mask is not None
     )
     affine = parameter("scale", scale, 1.0), parameter("bias", bias, 0.0)
     y = by_vector(call.x, *affine, call.epsilon, laid=(features,) * 2, where=call.where, on=on)
     return y.astype(call.dtype)
 
 
-def group_norm(
-    layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, groups: int, axis_name: Any
-) -> Array:
+def group_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, groups: int) -> Array:
     """`GroupNorm`."""
     call = _Call(layer, x, scale, bias, mask)
     last = call.x.ndim - 1
@@ -91,7 +87,7 @@ def group_norm(
             f"{call.op}: `reduction_axes` must include the last axis, which holds the channels, "
             f"got {layer.reduction_axes}"
         )
-    axis_name = check.named_axis(call.op, "axis_name", axis_name)
+    axis_name = check.named_axis(call.op, "axis_name", layer.axis_name)
     on = Layout(last, axes[:-1], groups, axis_name, mask is not None)
     affine = per_channel(call.op, call.x.shape, "axis", last, scale=scale, bias=bias)
     return by_channel(call.x, *affine, call.epsilon, where=call.where, on=on)[0].astype(call.dtype)
