@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
@@ -60,6 +61,17 @@ def _is_data(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
 
 
+def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
+    """What a call has written into its arguments, given their leaves before it, by path."""
+    found = []
+    for path, new in jax.tree.leaves_with_path(args):
+        if _is_data(new) and new is not (old := before.get(path)):
+            # `nnx.jit` writes every variable back, a stored mask of -inf too.
+            alike = getattr(old, "shape", None) == jnp.shape(new)
+            found.append(jnp.where(new == old, jnp.zeros_like(new), new) if alike else new)
+    return found
+
+
 def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
     """Finds what makes an output of `fun(*args)` NaN or infinite, or returns `None` if none is.
 
@@ -71,7 +83,8 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
     Args:
         fun: A function that `jax.jit` could trace. Pass its model and data as arguments.
         *args: Pytrees, Flax and Equinox models among them. Arrays and floats are traced, and other
-            leaves are static. Nothing is donated or changed.
+            leaves are static. What `fun` updates in place, as an NNX step does its model, counts as
+            an output. It works on copies, so nothing of yours is donated or changed.
 
     Examples:
         >>> finding = jaxops.debug.find_nan(jax.grad(jnp.linalg.norm), jnp.zeros(2))
@@ -88,14 +101,15 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
 
     def flat(data: dict[int, Any]) -> list[Any]:
         args = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
-        return [y for y in jax.tree.leaves(fun(*args)) if _is_data(y)]
+        before = dict(jax.tree.leaves_with_path(args))
+        return [*filter(_is_data, jax.tree.leaves(fun(*args))), *_updates(before, args)]
 
     caller = inspect.stack(0)[1]
     here, interpreter = (caller.filename, caller.lineno), Interpreter()
     with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         program = jax.make_jaxpr(flat)(data)
         names = (f"args{jax.tree_util.keystr(leaves[i][0])}" for i in data)
-        arrays = list(map(jax.numpy.asarray, data.values()))
+        arrays = list(map(jnp.asarray, data.values()))
         inputs = [given(x, Place(), "input", name) for x, name in zip(arrays, names, strict=True)]
         trails = interpreter.trails(program, inputs)
         if not trails:

@@ -215,6 +215,46 @@ def test_a_flax_model_keeps_its_state():
     assert model.mean[0] == 0
 
 
+def test_what_a_step_updates_in_place_is_an_output():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.mask, model.key = nnx.Variable(jnp.array([0, -inf])), nnx.Variable(jax.random.key(0))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+    def loss(model, x):
+        return jnp.linalg.norm(model(x))  # here
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        value, grads = nnx.value_and_grad(loss)(model, x)
+        optimizer.update(model, grads)
+        return value
+
+    _found(step, model, optimizer, jnp.zeros(2), backward=True)
+    assert find_nan(step, model, optimizer, jnp.ones(2)) is None
+    assert np.isfinite(model.kernel[...]).all()
+
+
+def test_what_is_written_into_a_dictionary_is_an_output():
+    def step(state):
+        state["log"] = jnp.log(state["x"])  # here
+
+    _found(step, {"x": X})
+
+
+@pytest.mark.parametrize(
+    ("f", "sign", "says"),
+    [
+        (jnp.linalg.cholesky, -1, "positive definite"),
+        (lambda a: jnp.linalg.eigh(a)[1], 1, "distinct eigenvalues"),
+        (lambda a: jnp.linalg.svd(a + 0 * a[0], full_matrices=False)[0], 0, "distinct singular"),
+    ],
+)
+def test_decompositions(f, sign, says):
+    finding = find_nan(jax.value_and_grad(lambda a: f(a).sum()), sign * jnp.eye(2))
+    assert says in finding.cure
+
+
 def test_shard_map_is_one_step():
     def f(x):
         return jax.shard_map(jnp.log, mesh=mesh(i=3), in_specs=P("i"), out_specs=P("i"))(x)  # here

@@ -12,6 +12,9 @@ _POLES = ("log", "log1p", "rsqrt", "atanh", "lgamma", "digamma", "erf_inv", "pow
 
 #: What the line called, and the cure. The first match counts.
 _AT_THE_EDGE = {
+    "cholesky": "The matrix must be positive definite: add a small multiple of the identity.",
+    "eigh": "The gradient of eigenvectors needs distinct eigenvalues. `eigvalsh` does not.",
+    "svd": "The gradient of singular vectors needs distinct singular values. `svdvals` does not.",
     "std": "`jaxops.std` has gradient 0 for constants.",
     "cosine_similarity": "`jaxops.cosine_similarity` gives 0 for a zero vector.",
     "norm": "`jaxops.l2_norm` and `jaxops.l2_distance` have gradient 0 at zero.",
