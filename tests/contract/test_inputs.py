@@ -207,8 +207,8 @@ BAD_OPTIONS = {
     "decay": [1.5],
     "max_norm": [-1],
     "label_smoothing": [-0.1, 2],
-    "softcap": [0, -1.0],
-    "temperature": [0, -1.0, np.inf],
+    "softcap": [0, -1.0, np.float32(0)],
+    "temperature": [0, np.float64(-1), np.inf],
     "divergence": ["forward_kl"],
     "with_stats": ["yes"],
     "approximate": ["tanh", None],
@@ -223,3 +223,20 @@ def test_unknown_options_are_refused(op):
         for bad in BAD_OPTIONS[name]:
             with _refuses(op, name):
                 op(args, **{name: bad})
+
+
+MEANINGLESS = {"epsilon": -1e3, "max_norm": -1.0, "softcap": 0.0, "temperature": 0.0}
+
+
+@for_each(lambda op: any(_takes(name)(op) for name in MEANINGLESS))
+def test_a_traced_parameter_without_a_meaning_gives_nan(op):
+    for name in (name for name in MEANINGLESS if _takes(name)(op)):
+        args = {k: x for k, x in op.inputs().items() if k != name}
+
+        @jax.jit
+        def with_gradients(bad, args=args, name=name):
+            return pull(lambda args: op(args, **{name: bad}), args)
+
+        y, grads = with_gradients(MEANINGLESS[name])
+        assert np.isnan(y).any(), name
+        assert any(np.isnan(g).any() for g in grads.values()), name

@@ -111,7 +111,7 @@ def centered_sum(slices: Slices, g: Array, total: Array, d: Operand) -> Array:
 def inverse_spread(variance: Array, epsilon: Array) -> Array:
     """`1 / √(variance + epsilon)`, or 0 for a constant slice without an epsilon.
 
-    A variance that has overflowed gives NaN, since 0 would pass for a result.
+    A variance that has overflowed, or a sum below 0, gives NaN, since 0 would pass for a result.
     """
-    inverse = safe_div(1.0, safe_sqrt(variance + epsilon.astype(variance.dtype)))
-    return jnp.where(variance == jnp.inf, jnp.nan, inverse)
+    total = variance + epsilon.astype(variance.dtype)
+    return jnp.where((variance == jnp.inf) | (total < 0), jnp.nan, safe_div(1.0, safe_sqrt(total)))

@@ -120,7 +120,8 @@ def global_norm(tree: Any) -> Array:
 
 def _clip_value(limit: Array, *leaves: Array, propagate: bool) -> tuple[list[Array], Length]:
     length = _tree_length(leaves, saturate=not propagate)
-    length = length._replace(scaled=jnp.where(length.scaled == jnp.inf, jnp.nan, length.scaled))
+    undefined = (length.scaled == jnp.inf) | (limit < 0)
+    length = length._replace(scaled=jnp.where(undefined, jnp.nan, length.scaled))
     limit = limit.astype(length.scaled.dtype)
 
     def clip(x: Array) -> Array:

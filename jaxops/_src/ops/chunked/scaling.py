@@ -1,6 +1,7 @@
 """The soft cap and the temperature, between a projection and its loss."""
 
 import math
+import numbers
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,10 +27,10 @@ class Scaling(NamedTuple):
 
 
 def _positive(op: str, name: str, value: Any, alternative: str = "") -> Any:
-    value = check.scalar(op, name, value)
-    if isinstance(value, float) and not 0 < value < math.inf:
+    x = check.scalar(op, name, value)
+    if isinstance(value, numbers.Real) and not 0 < x < math.inf:
         raise ValueError(f"{op}: `{name}` must be positive and finite{alternative}, got {value}")
-    return value
+    return x
 
 
 def check_scaling(op: str, softcap: Any = None, temperature: Any = 1.0) -> Scaling:
@@ -45,7 +46,10 @@ def _live(x: Array) -> Array:
 
 
 def _capped(x: Array, cap: Array | None) -> Array:
-    return x if cap is None else jnp.where(x == -jnp.inf, x, cap * jnp.tanh(_live(x) / cap))
+    if cap is None:
+        return x
+    cap = jnp.where(cap == 0, jnp.nan, cap)  # often meant as "no cap", it would flatten all logits
+    return jnp.where(x == -jnp.inf, x, cap * jnp.tanh(_live(x) / cap))
 
 
 def rescale(x: Array, scaling: Scaling) -> Array:

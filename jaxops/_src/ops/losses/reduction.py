@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core.arrays import masked, with_rank
+from jaxops._src.core.arrays import masked, one_or_nan, with_rank
 from jaxops._src.core.rule import compiled
 from jaxops._src.numerics.guarded import safe_div
 
@@ -19,11 +19,15 @@ def check_reduction(op: str, reduction: Any) -> str:
 
 
 def mean_factor(losses: Array, where: Array | None, weights: Array | None = None) -> Array:
-    """One over the number (or the weight) of the selected losses, or 0 if there are none."""
-    shares = jnp.ones_like(losses)
-    if weights is not None:
-        shares *= with_rank(weights, losses.ndim)
-    return safe_div(1.0, masked(shares, where).sum())
+    """One over the number (or the weight) of the selected losses, or 0 if there are none.
+
+    Weights of both signs that cancel have no mean, and give NaN.
+    """
+    if weights is None:
+        return safe_div(1.0, masked(jnp.ones_like(losses), where).sum())
+    shares = masked(jnp.ones_like(losses) * with_rank(weights, losses.ndim), where)
+    total = shares.sum()
+    return safe_div(1.0, total) * one_or_nan((total != 0) | ~shares.any(), total)
 
 
 @compiled
