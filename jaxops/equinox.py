@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core.dtypes import widen
-from jaxops._src.frameworks.extras import needs
+from jaxops._src.frameworks.extras import check_model, needs
 from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.layers.group_norm import group_norm
 from jaxops._src.ops.layers.layer_norm import Vectors, by_vector, layer_norm
@@ -88,13 +88,16 @@ _OURS: dict[Any, type] = {
 def convert(model: _Model) -> _Model:
     """The model, with the layers of this module in place of Equinox's, on the same arrays.
 
-    A layer of a subclass of yours stays as it is, with a warning.
+    A layer of a subclass of yours stays as it is, with a warning. An optimiser's state has the
+    classes of its model, so convert the two together: `convert((model, state))`.
 
     Examples:
         >>> import equinox as eqx
         >>> type(jaxops.equinox.convert(eqx.nn.Sequential([eqx.nn.LayerNorm(4)]))[0])
         <class 'jaxops.equinox.LayerNorm'>
     """
+    modules = jax.tree.leaves(model, lambda node: isinstance(node, eqx.Module))
+    check_model(__name__, model, modules, eqx.Module)
 
     def is_layer(node: Any) -> bool:
         return isinstance(node, tuple(_OURS))

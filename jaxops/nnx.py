@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jaxops._src.frameworks import flax_layers
-from jaxops._src.frameworks.extras import needs
+from jaxops._src.frameworks.extras import check_model, needs
 
 with needs(__name__, "flax"):
     from flax import nnx
@@ -124,6 +124,7 @@ def convert(model: _Model) -> _Model:
         >>> type(jaxops.nnx.convert(model).layers[0])
         <class 'jaxops.nnx.LayerNorm'>
     """
+    check_model(__name__, model, (node for _, node in nnx.iter_graph(model)), nnx.Module)
     model = nnx.clone(model)
     for path, layer in nnx.iter_graph(model):
         if not isinstance(layer, tuple(_OURS)) or isinstance(layer, tuple(_OURS.values())):

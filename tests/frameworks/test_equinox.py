@@ -1,6 +1,7 @@
 import inspect
 
 import equinox as eqx
+import flax.linen
 import jax
 import jax.numpy as jnp
 import optax
@@ -112,3 +113,14 @@ def test_a_batch_is_refused_and_a_subclass_left_alone():
         jaxops.equinox.LayerNorm(3)(jnp.ones((2, 3)))
     with pytest.warns(UserWarning, match=r"`model\[0\]` alone. Mine"):
         assert type(jaxops.equinox.convert([Mine(3)])[0]) is Mine
+
+
+def test_a_model_of_another_framework_is_refused():
+    with pytest.raises(TypeError, match=r"^jaxops.equinox.convert: `model` must be or hold"):
+        jaxops.equinox.convert(flax.linen.LayerNorm())
+
+
+def test_a_model_converts_with_its_optimiser_state():
+    model, optimizer = eqx.nn.LayerNorm(3), optax.adam(0.1)
+    model, state = jaxops.equinox.convert((model, optimizer.init(model)))
+    close(optimizer.update(model, state)[0].weight, [-0.1] * 3, 1e-4)

@@ -175,3 +175,8 @@ def test_what_cannot_be_honoured_is_refused_or_left_alone():
     assert "`model.layers.0`" in first
     assert "`axis_index_groups`" in first
     assert "Mine" in second
+
+
+def test_a_model_of_another_framework_is_refused():
+    with pytest.raises(TypeError, match=r"^jaxops.nnx.convert: `model` must be or hold"):
+        jaxops.nnx.convert(jaxops.linen.LayerNorm())

@@ -1,7 +1,7 @@
-"""The error for a framework that is not installed."""
+"""The errors for a framework that is not installed, and for a model of another one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 
 @contextlib.contextmanager
@@ -15,3 +15,12 @@ def needs(module: str, extra: str) -> Iterator[None]:
             f"as `jaxops[{extra}]`",
             name=error.name,
         ) from error
+
+
+def check_model(module: str, model: object, nodes: Iterable[object], base: type) -> None:
+    """Refuses a model of which `convert` would silently switch nothing."""
+    if not any(isinstance(node, base) for node in nodes):
+        raise TypeError(
+            f"{module}.convert: `model` must be or hold a Module of that framework, got "
+            f"{type(model).__name__}; in Flax Linen, write the classes of `jaxops.linen`"
+        )
