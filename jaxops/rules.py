@@ -1,6 +1,6 @@
 """Builds ops from rules of your own, with the machinery of the library's ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core.dtypes import float_type, is_float, wide_type
+from jaxops._src.core.dtypes import float_type, is_float, is_key, wide_type
 from jaxops._src.core.guard import guarded
-from jaxops._src.core.rule import differentiable
+from jaxops._src.core.rule import SELECTORS, differentiable
 from jaxops._src.ops import elementwise as frame
 
 __all__ = ["define", "elementwise"]
@@ -35,7 +35,8 @@ def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Calla
     All the functions take all the arguments, as floats of one dtype, float32 at least. The op
     broadcasts them, rounds its result once, and keeps only its inputs for the backward pass. A zero
     cotangent gives a zero gradient, even where a slope is not finite. Higher derivatives
-    differentiate the slopes.
+    differentiate the slopes. The op is jitted, so the functions must not close over anything that
+    is traced or changes: make that an argument.
 
     Args:
         value: `(*args) -> y`.
@@ -105,8 +106,9 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
     """Any op, from its forward function and its backward rule.
 
     Both get their floats in one dtype, float32 at least, and the op rounds its results once.
-    Integers stay integers, and have no gradient. Keywords go to both functions and are static,
-    except that `where=` and `labels=` may be arrays.
+    Integers and random keys stay as they are, and have no gradient. Keywords go to both functions
+    and are static, except that `where=` and `labels=` may be arrays. The op is jitted, so pass it
+    whatever is traced or changes: the functions must not close over that.
 
     Where the rule multiplies or divides something that comes from the cotangent, a zero stays zero.
     That guard does not reach into matrix products and loops.
@@ -153,8 +155,16 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
     def op(*args: Any, **options: Any) -> Any:
         def array(path: Any, x: Any) -> Any:
             label = f"args{jax.tree_util.keystr(path)}"
-            return x if type(x) in (int, bool) else check.real(name, label, x)
+            return x if type(x) in (int, bool) or is_key(x) else check.real(name, label, x)
 
+        for key, value in options.items():
+            if key not in SELECTORS and (
+                isinstance(value, Array) or not isinstance(value, Hashable)
+            ):
+                raise TypeError(
+                    f"{name}: `{key}` must be hashable, since keywords are static, got "
+                    f"{value!r:.60}; pass an array by position"
+                )
         return rule(*jax.tree.map_with_path(array, tuple(map(check.listed, args))), **options)
 
     return _named(op, forward)

@@ -21,7 +21,8 @@ def check_rule(
     r"""Checks the derivatives of `op` at `args`, and raises an `AssertionError` if one is wrong.
 
     The error names each check that failed, the argument and the worst entry. Choose small arguments
-    away from kinks, where finite differences have no one answer.
+    away from kinks, where finite differences have no one answer. An op that draws random numbers
+    must fix their dtype, or it draws others in float64.
 
     | check | what must hold |
     |---|---|

@@ -92,6 +92,23 @@ def test_lists_integers_pytrees_and_options():
     check_rule(pick, {"x": jnp.arange(3.0)}, 2)
 
 
+def test_a_random_key(args):
+    def kept(key, x):
+        return jax.random.bernoulli(key, np.float32(0.5), x.shape)
+
+    dropout = rules.define(
+        lambda x, key: (x * kept(key, x), None), lambda g, _, x, key: (g * kept(key, x), None)
+    )
+    x, keys = args[0], jax.random.split(jax.random.key(0), 4)
+    check_rule(dropout, x, keys[0])
+    expected = run(lambda x: x * jax.vmap(kept)(keys, x), x)
+    close(run(lambda x: jax.vmap(dropout)(x, keys), x), expected)
+    tangent = jax.jvp(jaxops.forward_mode(lambda x: dropout(x, keys[0])), (x,), (x,))[1]
+    equal(tangent, x * kept(keys[0], x))
+    split = jax.shard_map(dropout, mesh=mesh(i=4), in_specs=(P("i"), P()), out_specs=P("i"))
+    close(run(lambda x: split(x, keys[0]), x), run(lambda x: x * kept(keys[0], x[:1]), x))
+
+
 def test_an_argument_without_a_gradient_in_forward_mode():
     scaled = rules.define(lambda x, s: (x * s, None), lambda g, _, x, s: (g * s, None))
     equal(jax.jvp(jaxops.forward_mode(scaled), (1.0, 3.0), (1.0, 1.0)), (3, 3))
@@ -123,6 +140,8 @@ def _with_backward(backward):
         (lambda: cbrt("8"), r"cbrt: `args\[0\]` must be an array"),
         (lambda: hypot([1, 2], [1, 2, 3]), r"`args\[0\]` and `args\[1\]` must have shapes"),
         (lambda: rules.elementwise(jnp.sum, jnp.cos)([1, 2]), "sum: `value` must be elementwise"),
+        (lambda: length([1], 1, axis=[0]), "_length: `axis` must be hashable"),
+        (lambda: length([1], 1, axis=jnp.array(0)), "_length: `axis` must be hashable"),
         (lambda: rules.define(jnp.sin, jnp.cos)(1.0), "sin: `forward` must return a pair"),
         (lambda: rules.define(lambda x: (x > 0, None), jnp.cos)(1.0), "must return floats"),
         (lambda: _with_backward(lambda g, _, x: (g * x, g)), "one cotangent for each argument"),

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.dtypes import widen
+from jaxops._src.core.dtypes import is_key, widen
 
 Axes = tuple[int, ...]
 
@@ -60,4 +61,5 @@ def sum_to_shape(x: Array, shape: tuple[Any, ...]) -> Array:
 
 def false_like(x: Array) -> Array:
     """A scalar `False` that transforms take to depend on `x`, and the compiler does not."""
+    x = jax.random.key_data(x) if is_key(x) else x
     return lax.slice_in_dim(lax.expand_dims(x, [0]), 0, 0).any()

@@ -15,6 +15,11 @@ def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating))
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is an array of random keys."""
+    return isinstance(x, Array) and bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
 def float_type(*data: Array | None) -> DType:
     """The dtype of an op's result, under any promotion setting.
 

@@ -21,7 +21,7 @@ Backward = Callable[..., Sequence[Any]]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-_SELECTORS = ("where", "labels")  # the keyword arguments that are arrays, without a gradient
+SELECTORS = ("where", "labels")  # the keyword arguments that are arrays, without a gradient
 
 _forward_mode = jax.make_user_context(False)  # part of jit's cache key
 
@@ -90,7 +90,7 @@ def _as_one_step(fun: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def _take_selectors(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options.pop(name) for name in _SELECTORS if name in options}
+    return {name: options.pop(name) for name in SELECTORS if name in options}
 
 
 def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
