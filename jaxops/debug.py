@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,15 @@ class Finding:
 
 
 def _is_data(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"  # a batch may carry names and dates
+    return isinstance(leaf, jax.Array | float | complex)
+
+
+def _is_setting(path: Any, leaf: Any) -> bool:
+    """Whether the leaf is a number, such as a dropout rate, on which a module may branch."""
+    is_attribute = isinstance(path[-1], jax.tree_util.GetAttrKey)
+    return is_attribute and type(leaf) is float and math.isfinite(leaf)
 
 
 def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
@@ -81,10 +90,11 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
     comes from an overflow is blamed on the overflow.
 
     Args:
-        fun: A function that `jax.jit` could trace. Pass its model and data as arguments.
-        *args: Pytrees, Flax and Equinox models among them. Arrays and floats are traced, and other
-            leaves are static. What `fun` updates in place, as an NNX step does its model, counts as
-            an output. It works on copies, so nothing of yours is donated or changed.
+        fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Pass its model and
+            data as arguments.
+        *args: Pytrees, Flax and Equinox models among them. Arrays and floats are traced; other
+            leaves, and a model's float attributes, are static. What `fun` updates in place, as an
+            NNX step does its model, counts as an output. Nothing of yours is donated or changed.
 
     Examples:
         >>> finding = jaxops.debug.find_nan(jax.grad(jnp.linalg.norm), jnp.zeros(2))
@@ -93,7 +103,7 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
     """
     check.function("find_nan", "fun", fun)
     leaves, structure = jax.tree.flatten_with_path(args)
-    data = {i: x for i, (_, x) in enumerate(leaves) if _is_data(x)}
+    data = {i: x for i, (path, x) in enumerate(leaves) if _is_data(x) and not _is_setting(path, x)}
     if any(isinstance(x, jax.core.Tracer) for x in data.values()):
         raise TypeError(
             "find_nan: `args` must be concrete; call it outside `jit`, `grad` and `vmap`"

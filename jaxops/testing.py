@@ -22,7 +22,8 @@ def check_rule(
 
     The error names each check that failed, the argument and the worst entry. Choose small arguments
     away from kinks, where finite differences have no one answer. An op that draws random numbers
-    must fix their dtype, or it draws others in float64.
+    must fix their dtype, or it draws others in float64. A tolerance is relative to the entry plus a
+    quarter of the median entry, so check a tail in a call of its own.
 
     | check | what must hold |
     |---|---|

@@ -201,6 +201,16 @@ def test_a_training_step_with_a_model_a_key_and_donation():
     assert not x.is_deleted()
 
 
+def test_a_model_may_branch_on_a_float_and_a_batch_may_hold_names():
+    class Model(eqx.Module):
+        shift: float
+
+        def __call__(self, batch):
+            return jnp.log(batch["x"] - self.shift) if self.shift else batch["x"]  # here
+
+    _found(Model.__call__, Model(0.5), {"x": X, "names": np.array(["a", "b", "c"])})
+
+
 def test_a_flax_model_keeps_its_state():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
@@ -278,3 +288,14 @@ def test_refusals():
         find_nan(X)
     with pytest.raises(TypeError, match="find_nan: `args` must be concrete"):
         jax.jit(lambda x: find_nan(jnp.log, x))(X)
+
+
+def test_a_ref_is_refused_and_left_as_it_was():
+    def step(ref, x):
+        ref[...] = jnp.log(x)
+
+    ref = jax.new_ref(X)
+    for call in ((step, ref, X), (jax.jit(lambda x: step(jax.new_ref(x), x)), X)):
+        with pytest.raises(TypeError, match=r"find_nan: `fun` must not use a `jax.Ref`"):
+            find_nan(*call)
+    assert ref[1] == -1

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
+from jax.ref import AbstractRef
 
 from jaxops._src.core.jaxprs import evaluate, opened
 from jaxops._src.debugging import blame
@@ -61,6 +62,9 @@ class Interpreter:
     def run(self, closed: Any, args: Sequence[Value], outer: Place) -> list[Value]:
         """The results of a jaxpr. Each array is dropped after its last use."""
         jaxpr, consts = opened(closed)
+        operands = (v for eqn in jaxpr.eqns for v in eqn.invars)
+        if any(isinstance(v.aval, AbstractRef) for v in operands):
+            raise TypeError("find_nan: `fun` must not use a `jax.Ref`; pass and return arrays")
         env = dict(zip(jaxpr.invars, args, strict=True))
         constants = dict(zip(jaxpr.constvars, consts, strict=True))
         reads = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
