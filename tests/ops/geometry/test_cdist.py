@@ -141,16 +141,30 @@ def test_a_few_close_pairs_among_distant_ones(rng, metric, partners):
 
 
 @pytest.mark.parametrize("features", [2, 64, 512, 8192])
-@pytest.mark.parametrize("constant", [False, True])
-def test_the_products_vouch_only_for_what_they_get_right(rng, features, constant):
-    """Constant coordinates all round the same way, which is the worst case of a long sum."""
-    a, noise = rng.standard_normal((2, 200, 1 if constant else features)) * np.ones(features)
-    a, b = np.float32(a + 3), np.float32(a + 3 + noise * np.logspace(-4, 0, 200)[:, None])
+@pytest.mark.parametrize("kind", ["normal", "constant", "spike"])
+def test_the_products_vouch_only_for_what_they_get_right(rng, features, kind):
+    """Equal terms all round the same way, and most of all when they follow a large one."""
+    a, noise = rng.standard_normal((2, 200, features if kind == "normal" else 1))
+    a, noise = (a + 3) * np.ones(features), noise * np.logspace(-4, 0, 200)[:, None]
+    if kind == "spike":
+        a[:, 1:], noise = 1e-5 * rng.standard_normal((200, 1)), noise * np.eye(1, features)
+    a, b = np.float32(a), np.float32(a + noise)
     squares, step, right = jax.jit(pairs_gram.squared_distances)(a, b)
     close(
-        f64(squares * step**2)[right], distance.cdist(f64(a), f64(b), "sqeuclidean")[right], 2e-5, 0
+        f64(squares * step**2)[right], distance.cdist(f64(a), f64(b), "sqeuclidean")[right], 1e-5, 0
     )
-    assert 0.5 < right.mean() < 1 or (constant and features == 8192)
+    assert 0.5 < right.mean() < 1
+
+
+@pytest.mark.parametrize("features", [1, 2, 4, 5, 64])
+def test_the_pull_of_thousands_of_equal_neighbours(features):
+    """Two far clusters, each pulled only from within: long sums of equal terms that cancel."""
+    a, b = (np.repeat([x, -x], n)[:, None] for x, n in ((1.3, 32), (1.345, 20_000)))
+    pull = np.linspace(1, 2, 64, dtype=np.float32)[:, None]
+    weights = pull * (a * b.T > 0)
+    a, b = (np.float32(x * np.ones(features)) for x in (a, b))
+    found = jax.grad(lambda a: (weights * jaxops.cdist(a, b)).sum())(a)
+    close(found, -np.sign(a) * pull * 20_000 / np.sqrt(features), 1e-3, 0)
 
 
 @pytest.mark.parametrize("metric", METRICS[:3])

@@ -23,6 +23,7 @@ from jaxops._src.ops.geometry.directions import normalize
 _Metric = Literal["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
 _REPAIRS = 4  # close pairs for each point of `a` that are redone one by one, before all pairs are
+_THIN = 4  # up to so many features, a product over the points is summed in one long, lossy sequence
 
 _Result = TypeVar("_Result")
 
@@ -133,7 +134,7 @@ def _cdist_backward(
         factor = gain(y)
         return pairs_exact.sum_over_pairs(lambda d: chain(g, d * factor), a, b)
 
-    return _by_closeness(close, a, b, bulk, repaired, exact)
+    return exact() if a.shape[-1] <= _THIN else _by_closeness(close, a, b, bulk, repaired, exact)
 
 
 _rule = differentiable(_cdist_value, _cdist_backward)
@@ -192,13 +193,14 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     """The distance from each point of `a` to each point of `b`, as in SciPy's `cdist`.
 
     Close pairs far from the origin are right, and equal points are at exactly 0, with gradient 0.
-    The bulk comes from matrix products. Pairs that are too close for those, below a few percent
-    of the points' extent, come from their differences: one by one if no point has more than four,
-    and otherwise all pairs do, in a loop over the features that is several times slower.
+    The bulk comes from matrix products. Pairs that are too close for those come from their
+    differences: one by one if no point has more than four, and otherwise all pairs do, in a loop
+    over the features that is several times slower. Too close is below about 5% of the points'
+    distance from their mean with 16 features, 25% with 512, and 50% with 8192.
     `"cityblock"` always takes that loop. Under `vmap`, all lanes take the slowest lane's way.
 
     Second derivatives need no N × M × D array either, but four to seven times the memory of the
-    gradient: 120 MiB for 23 at 1024 × 1024 × 512.
+    gradient: 125 MiB for 30 at 1024 × 1024 × 512.
 
     | `metric` | value | slope for `a` |
     |---|---|---|

@@ -12,7 +12,8 @@ _dots = partial(_product, "...nd,...md->...nm")
 
 _TOLERANCE = 1e-5  # of a squared distance in float32; other dtypes get as many ulp
 # The backward loses the digits by which a distance lies below the points' own from the middle.
-_CLOSE = 1 / 128
+_CLOSE = 1 / 64
+_RUN = 256  # features in one product of remainders, which a device may sum in sequence
 
 
 def _pairwise(a: Array, b: Array) -> tuple[Array, Array]:
@@ -27,6 +28,20 @@ def _centered(a: Array, b: Array) -> tuple[Array, Array]:
 
 def _squares(x: Array) -> Array:
     return jnp.square(lax.stop_gradient(x)).sum(-1)
+
+
+def _runs(x: Array) -> Array:
+    """Cuts the features into equal runs of at most `_RUN`, along a new first axis."""
+    count = -(-x.shape[-1] // _RUN)
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % count)])
+    return jnp.moveaxis(x.reshape(*x.shape[:-1], count, -1), -2, 0)
+
+
+def _add_remainders(total: Array, run: tuple[Array, Array]) -> tuple[Array, None]:
+    """Adds what the whole steps leave out of `-2·a·b`, for one run of features."""
+    a, b = run
+    whole_a, rest_b = jnp.round(a), b - jnp.round(b)
+    return total - 2 * (_dots(whole_a, rest_b) + _dots(a - whole_a, b)), None
 
 
 def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
@@ -46,14 +61,16 @@ def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
 
     exact = jnp.add(*_pairwise(_squares(whole_a), _squares(whole_b))) - 2 * _dots(whole_a, whole_b)
     own = _pairwise((rest_a * (a + whole_a)).sum(-1), (rest_b * (b + whole_b)).sum(-1))
-    squares = exact + (jnp.add(*own) - 2 * (_dots(whole_a, rest_b) + _dots(rest_a, b)))
+    runs = _runs(a), _runs(b)
+    squares = exact + lax.scan(_add_remainders, jnp.add(*own), runs)[0]
 
-    # The remainder's products round, more so the longer their sums; and so did the centering.
+    # Each term of the remainders' sums can round by half an ulp, and so did the centering.
+    terms = runs[0].shape[0] + runs[0].shape[-1]
     size, rest = (
         jnp.add(*_pairwise(jnp.sqrt(_squares(x)), jnp.sqrt(_squares(y))))
         for x, y in ((a, b), (rest_a, rest_b))
     )
-    ulps = size * rest * (2 + a.shape[-1] / 20) + jnp.square(size) / 256
+    ulps = size * rest * (2 + terms / 2) + jnp.square(size) / 80
     floor = ulps * float(jnp.finfo(jnp.float32).eps / _TOLERANCE) + 2.0 ** (-limits.maxexp // 2)
     return squares, step, (squares > floor) & jnp.isfinite(squares)
 
