@@ -12,6 +12,8 @@ from tests.helpers import close, equal, f64, normal, pull, run, run_in_float64, 
 
 METRICS = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 for_each_metric = pytest.mark.parametrize("metric", METRICS)
+# With a handful of features, the backward pass takes no matrix product.
+for_few_and_more_features = pytest.mark.parametrize("zeros", [[], [0] * 6], ids=["2", "8"])
 
 
 def _by_broadcasting(metric, a, b):
@@ -72,9 +74,10 @@ def test_neighbours_far_from_the_origin():
     equal(jaxops.cdist([[10000]], [[10001]]), [[1]])
 
 
-def test_tiny_distances_do_not_underflow():
-    found = run(jaxops.cdist, [[3e-30, 4e-30]], [[0, 0]], g=1)
-    close(found, ([[5e-30]], [[0.6, 0.8]], [[-0.6, -0.8]]), atol=0)
+@for_few_and_more_features
+def test_tiny_distances_do_not_underflow(zeros):
+    found = run(jaxops.cdist, [[3e-30, 4e-30, *zeros]], [[0, 0, *zeros]], g=1)
+    close(found, ([[5e-30]], [[0.6, 0.8, *zeros]], [[-0.6, -0.8, *zeros]]), atol=0)
 
 
 def test_a_zero_vector_is_at_cosine_distance_one():
@@ -175,11 +178,13 @@ def test_as_many_features_as_an_image_has(metric):
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_a_placeholder_touches_only_its_own_distances(metric):
-    points = np.float32([[1, 0], [4, 4], [np.finfo(np.float32).max] * 2])
+@for_few_and_more_features
+def test_a_placeholder_touches_only_its_own_distances(metric, zeros):
+    largest = np.finfo(np.float32).max
+    points = np.float32([[1, 0, *zeros], [4, 4, *zeros], [largest, largest, *zeros]])
     found = run(lambda x: jaxops.cdist(x, metric=metric)[:2, :2], points)
     close(found, run_in_float64(lambda x: _by_broadcasting(metric, x[:2], x[:2]), points))
-    close(jaxops.cdist([[0, 0], points[2]], [[3, 4]])[0], [5])
+    close(jaxops.cdist([[0, 0, *zeros], points[2]], [[3, 4, *zeros]])[0], [5])
 
 
 def test_batches_of_queries_do_not_copy_the_set_that_they_share():

@@ -30,6 +30,12 @@ def _squares(x: Array) -> Array:
     return jnp.square(lax.stop_gradient(x)).sum(-1)
 
 
+def _split(x: Array) -> tuple[Array, Array]:
+    """The whole steps, and the remainder."""
+    whole = jnp.round(x)
+    return whole, x - whole
+
+
 def _runs(x: Array) -> Array:
     """Cuts the features into equal runs of at most `_RUN`, along a new first axis."""
     count = -(-x.shape[-1] // _RUN)
@@ -40,8 +46,8 @@ def _runs(x: Array) -> Array:
 def _add_remainders(total: Array, run: tuple[Array, Array]) -> tuple[Array, None]:
     """Adds what the whole steps leave out of `-2·a·b`, for one run of features."""
     a, b = run
-    whole_a, rest_b = jnp.round(a), b - jnp.round(b)
-    return total - 2 * (_dots(whole_a, rest_b) + _dots(a - whole_a, b)), None
+    (whole_a, rest_a), (_, rest_b) = _split(a), _split(b)
+    return total - 2 * (_dots(whole_a, rest_b) + _dots(rest_a, b)), None
 
 
 def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
@@ -56,8 +62,7 @@ def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
     exponent = (jnp.frexp(jnp.maximum(largest, limits.tiny))[1] - limits.nmant + 3) // 2
     step = power_of_two(exponent, a.dtype)
     a, b = a / step, b / step
-    whole_a, whole_b = jnp.round(a), jnp.round(b)
-    rest_a, rest_b = a - whole_a, b - whole_b
+    (whole_a, rest_a), (whole_b, rest_b) = _split(a), _split(b)
 
     exact = jnp.add(*_pairwise(_squares(whole_a), _squares(whole_b))) - 2 * _dots(whole_a, whole_b)
     own = _pairwise((rest_a * (a + whole_a)).sum(-1), (rest_b * (b + whole_b)).sum(-1))
