@@ -19,4 +19,4 @@ def test_imports_point_down():
 
 def test_one_module_knows_the_platform():
     tuning = re.compile("platform_dependent|default_backend|optimization_barrier")
-    assert [f.name for f in SOURCE.rglob("*.py") if tuning.search(f.read_text())] == ["cpu.py"]
+    assert [f.name for f in SOURCE.rglob("*.py") if tuning.search(f.read_text())] == ["platform.py"]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 
 #: Beyond this the gate is 0 or 1, in float64 too.
 _SATURATED = 40.0
@@ -39,7 +39,7 @@ def tanh_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:
     """`Φ` and GELU's slope at `-|x|`, for `Φ(x) = sigmoid(√(8/π)·(x + 0.044715·x³))`."""
     t = _size(x)
     z = t * (_LINEAR + _CUBIC * (t * t))
-    lifted = cpu.lifted_exp(-z)
+    lifted = platform.lifted_exp(-z)
     if precise:
         h = _coarse(t, 8)
         exact = h * (_LINEAR_HIGH + _CUBIC_HIGH * (h * h))
@@ -65,7 +65,7 @@ def normal_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:
     """The same for the standard normal's distribution function."""
     t = _size(x)
     z = t * t / 2
-    e = cpu.exp_nonpositive(-z)
+    e = platform.exp_nonpositive(-z)
     if precise:
         h = _coarse(t, 256)
         e *= 1 - ((h * h / 2 - z) + (t - h) * (t + h) / 2)

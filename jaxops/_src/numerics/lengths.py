@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops._src.core.dtypes import DType
 from jaxops._src.core.rule import chain
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import finite, safe_div, safe_sqrt
 from jaxops._src.numerics.slices import Lazy, Operand
 
@@ -81,5 +81,5 @@ def measure(
         up, down = (at(jnp.array(scale, plain.dtype)) for scale in (step, 1 / step))
         return jnp.where(factor == 1, plain, jnp.where(factor > 1, up, down))
 
-    squares = cpu.shortcut((factor == 1).all(), plain, second_pass, one_pass)
+    squares = platform.shortcut((factor == 1).all(), plain, second_pass, one_pass)
     return Length(factor, safe_sqrt(squares))

@@ -7,17 +7,17 @@ derivative of `abs` does, so higher derivatives are right at 0 too.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 
 
 def exp_neg_abs(x: Array) -> Array:
     """`exp(-|x|)`."""
-    return cpu.exp_nonpositive(-jnp.abs(x))
+    return platform.exp_nonpositive(-jnp.abs(x))
 
 
 def exp_neg_abs_times(x: Array, factor: Array) -> tuple[Array, Array]:
     """`exp(-|x|)`, and its product with a factor that grows with `x`, which underflows later."""
-    lifted = cpu.lifted_exp(-jnp.abs(x))
+    lifted = platform.lifted_exp(-jnp.abs(x))
     return lifted / 256, jnp.where(lifted == 0, 0, lifted * factor) / 256
 
 
@@ -35,7 +35,7 @@ def sigmoid_slope(x: Array) -> Array:
 
 def log1p_exp_neg_abs(x: Array) -> Array:
     """`log(1 + exp(-|x|))`."""
-    return cpu.log1p(exp_neg_abs(x))
+    return platform.log1p(exp_neg_abs(x))
 
 
 def negative_log_sigmoid(x: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxops._src.core.arrays import Axes, is_static
 from jaxops._src.core.dtypes import widen
 from jaxops._src.core.sharding import is_split
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import finite, safe_div, safe_sqrt
 from jaxops._src.numerics.slices import Lazy, Operand, Slices
 
@@ -46,7 +46,7 @@ def find_center(slices: Slices) -> Center:
     sizes = [slices.x.shape[i] for i in slices.axes]
     whole = slices.where is None and slices.alone and not is_split(slices.x)
     if whole and is_static(*sizes) and all(sizes):
-        return cpu.sum_by_sum(partial(_from_a_sample, slices), partial(_twice, slices))
+        return platform.sum_by_sum(partial(_from_a_sample, slices), partial(_twice, slices))
     return _twice(slices)
 
 
@@ -105,7 +105,7 @@ def centered_sum(slices: Slices, g: Array, total: Array, d: Operand) -> Array:
     def one_sum() -> Array:
         return slices.sum(Lazy(jnp.subtract, g, slices.average(total)), d)
 
-    return cpu.sum_by_sum(one_sum, plain) if slices.alone else plain()
+    return platform.sum_by_sum(one_sum, plain) if slices.alone else plain()
 
 
 def inverse_spread(variance: Array, epsilon: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxops._src.core.arrays import Axes, masked, with_rank
 from jaxops._src.core.dtypes import DType, wide_type
 from jaxops._src.core.sharding import AxisName, max_across, sum_across
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
 
 #: `Lazy(fun, *args)` is a formula that each pass evaluates anew, so that it is never stored.
@@ -60,7 +60,7 @@ class Slices:
 
     def read(self, *operands: Operand) -> list[Array]:
         """The operands as arrays, for a pass that computes a result for each entry."""
-        return [self._evaluate(operand) for operand in cpu.reread(operands, self.x)]
+        return [self._evaluate(operand) for operand in platform.reread(operands, self.x)]
 
     def map(self, fun: Callable[..., Array], *operands: Operand) -> Array:
         """`fun` of the operands, entry by entry."""
@@ -68,8 +68,8 @@ class Slices:
 
     def sum(self, *factors: Operand) -> Array:
         """The sum of the product of the factors."""
-        product = functools.reduce(operator.mul, map(self._evaluate, cpu.reread(factors)))
-        return cpu.seal(self.mask(product).sum(self.axes, keepdims=True))
+        product = functools.reduce(operator.mul, map(self._evaluate, platform.reread(factors)))
+        return platform.seal(self.mask(product).sum(self.axes, keepdims=True))
 
     def mean(self, *factors: Operand) -> Array:
         """The mean of the product of the factors; 0 for an empty slice."""
@@ -85,7 +85,9 @@ class Slices:
 
     def max(self) -> Array:
         """The largest entry of the data, as a constant; -inf for an empty slice."""
-        x = masked(cpu.reread(lax.stop_gradient(self.x)).astype(self.dtype), self.where, -jnp.inf)
+        x = masked(
+            platform.reread(lax.stop_gradient(self.x)).astype(self.dtype), self.where, -jnp.inf
+        )
 
         def largest(halved: bool) -> Array:
             found = (0.5 * x if halved else x).max(self.axes, keepdims=True, initial=-jnp.inf)
@@ -93,7 +95,7 @@ class Slices:
 
         # Unless halved, XLA:TPU takes the maximum before the cast, which is slower. XLA:CPU would
         # write out an array of halves.
-        return max_across(cpu.tuned(largest, cpu=False, plain=True), self.axis_name)
+        return max_across(platform.tuned(largest, cpu=False, plain=True), self.axis_name)
 
     @property
     def count(self) -> Array:

@@ -8,7 +8,7 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike, Rule
 from jaxops._src.core.rule import chain, public
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.logistic import (
     exp_neg_abs_times,
@@ -174,7 +174,7 @@ def softsign(x: ArrayLike) -> Array:
 
 def _elu_value(x: Array, alpha: Array | float, scale: Array | float) -> Array:
     return jnp.where(
-        x > 0, scale * x, scale * alpha * cpu.expm1_nonpositive(jnp.where(x > 0, 0, x))
+        x > 0, scale * x, scale * alpha * platform.expm1_nonpositive(jnp.where(x > 0, 0, x))
     )
 
 
@@ -183,8 +183,8 @@ def _elu_backward(
 ) -> tuple[Array, Array, Array]:
     left = jnp.where(x > 0, 0, x)
     return (
-        chain(g, jnp.where(x > 0, scale, scale * alpha * cpu.exp_nonpositive(left))),
-        chain(g, scale * cpu.expm1_nonpositive(left)),
+        chain(g, jnp.where(x > 0, scale, scale * alpha * platform.exp_nonpositive(left))),
+        chain(g, scale * platform.expm1_nonpositive(left)),
         chain(g, _elu_value(x, alpha, 1.0)),
     )
 

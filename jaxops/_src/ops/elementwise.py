@@ -10,7 +10,7 @@ from jax import Array
 from jaxops._src.core.arrays import masked, with_rank
 from jaxops._src.core.dtypes import float_type, wide_type, widen
 from jaxops._src.core.rule import Backward, chain, differentiable
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 
 _HARMLESS = 0.5  # stands in for masked operands; it lies inside every op's domain
 
@@ -39,7 +39,7 @@ def entry_by_entry(
         )
 
     def forward(*operands: Any, where: Array | None = None, **options: Any) -> tuple[Array, None]:
-        y = masked(cpu.seal(value(*prepare(operands, where), **options)), where)
+        y = masked(platform.seal(value(*prepare(operands, where), **options)), where)
         return y if loss else y.astype(float_type(*operands[:data])), None
 
     def pull_back(
@@ -47,7 +47,7 @@ def entry_by_entry(
     ) -> Sequence[Any]:
         # Half-precision data would share a float32 copy of itself with the forward pass.
         operands = jax.tree.map(
-            lambda x: cpu.reread(x) if x.ndim and x.dtype.itemsize < 4 else x, operands
+            lambda x: platform.reread(x) if x.ndim and x.dtype.itemsize < 4 else x, operands
         )
         return backward(masked(widen(g), where), *prepare(operands, where), **options)
 

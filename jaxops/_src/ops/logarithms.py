@@ -8,7 +8,7 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
@@ -115,8 +115,8 @@ def _log_cosh_value(x: Array) -> Array:
     square, series = jnp.square(jnp.where(near, x, 0)), jnp.zeros_like(x)
     for n in range(3 * x.dtype.itemsize, 0, -2):
         series = (series + 1 / math.factorial(n)) * square
-    small = jnp.where(near, series, cpu.exp_nonpositive(-2 * size))
-    return cpu.log1p(small) + jnp.where(near, 0, size - math.log(2))
+    small = jnp.where(near, series, platform.exp_nonpositive(-2 * size))
+    return platform.log1p(small) + jnp.where(near, 0, size - math.log(2))
 
 
 _log_cosh = elementwise(_log_cosh_value, jnp.tanh)

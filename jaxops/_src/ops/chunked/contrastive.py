@@ -10,7 +10,7 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.logistic import negative_log_sigmoid, sigmoid_numerators
 from jaxops._src.ops.chunked.chunk import Chunk, ChunkLoss, Pass
 from jaxops._src.ops.chunked.engine import chunked
@@ -72,7 +72,7 @@ def _margins(chunk: Chunk, params: tuple[Array, Array]) -> tuple[Array, Array]:
 
 
 def _sum_rows(chunk: Chunk, params: tuple[Array, Array]) -> Array:
-    return cpu.seal(negative_log_sigmoid(_margins(chunk, params)[0])).sum(1, keepdims=True)
+    return platform.seal(negative_log_sigmoid(_margins(chunk, params)[0])).sum(1, keepdims=True)
 
 
 @dataclass(frozen=True)

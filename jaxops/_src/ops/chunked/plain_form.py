@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import differentiable
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.chunk import Chunk, ChunkLoss, summarize_whole
 from jaxops._src.ops.chunked.projection import Projection, project
 
@@ -42,7 +42,7 @@ def _backward(
 ) -> tuple[_Logits, Any]:
     g = jax.tree.map(lambda x: masked(x, where), g)
     dx, dparams = loss.backward(g, summary, _chunk(logits, labels), params)
-    return (cpu.reread(dx), jax.tree.map(jnp.zeros_like, logits[1])), dparams
+    return (platform.reread(dx), jax.tree.map(jnp.zeros_like, logits[1])), dparams
 
 
 _of_logits = differentiable(_value, _backward, has_aux=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxops._src.core.arrays import is_static
 from jaxops._src.core.dtypes import float_type
 from jaxops._src.core.sharding import AxisName
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.chunk import ChunkLoss
 from jaxops._src.ops.chunked.projection import Projection
 
@@ -90,6 +90,6 @@ class Walk:
         self, fun: Callable[[Plan], T], p: Projection, *, whole_rows: bool, masks: bool
     ) -> T:
         """Calls `fun` with the plan for the platform that the program is lowered for."""
-        return cpu.tuned(
+        return platform.tuned(
             fun, *(self._plan(on, p, whole_rows, masks) for on in (_CPU, _ACCELERATOR))
         )

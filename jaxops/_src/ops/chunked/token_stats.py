@@ -10,7 +10,7 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import with_rank
 from jaxops._src.core.rule import chain, public
 from jaxops._src.core.sharding import AxisName
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import (
     RULED_OUT,
     LogitStats,
@@ -114,7 +114,7 @@ class Beliefs:
         dlog_prob, dentropy, dlogsumexp = (jnp.where(stats.empty, 0, each) for each in g)
         dlog_prob = chain(dlog_prob, label_weights(chunk.labels, self.classes, x.dtype, None))
         gap = _gap(x, stats.row_max)
-        e = cpu.exp_nonpositive(gap)
+        e = platform.exp_nonpositive(gap)
         pull = dlogsumexp + chain(dentropy, gaps * stats.inverse - gap)
         at_label = is_label(x, chunk.positions, x.ndim - 1)
         surplus = jnp.where(at_label, (stats.lead - e) + stats.rest, -e)  # 1 - p without cancelling

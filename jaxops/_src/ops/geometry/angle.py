@@ -8,7 +8,7 @@ from jaxops._src.core.arguments import ArrayLike, Axis
 from jaxops._src.core.arrays import Axes, drop_axes, restore_axes
 from jaxops._src.core.dtypes import float_type
 from jaxops._src.core.rule import chain, differentiable, public
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.numerics.lengths import Length
 from jaxops._src.numerics.slices import Lazy
@@ -58,7 +58,7 @@ def _angle_backward(
         return jnp.where(d <= s, along_u(one), along_u(-one))
 
     # What `v` has across `u` is what their short gap has, and that does not cancel.
-    radial, inverse_sine = cpu.sum_by_sum(lambda: along_u(sign), either), safe_div(2.0, d * s)
+    radial, inverse_sine = platform.sum_by_sum(lambda: along_u(sign), either), safe_div(2.0, d * s)
     unit_a, unit_b, gap = left.read(u, v, Lazy(_gap, u, v, sign))
     across_a = (gap - radial * unit_a) * (sign * inverse_sine)
     across_b = (sign * (radial - short * short) * unit_b - gap) * inverse_sine

@@ -11,7 +11,7 @@ from jaxops._src.core.arrays import Axes, drop_axes, other_axes, restore_axes, w
 from jaxops._src.core.dtypes import float_type, wide_type
 from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.numerics.lengths import Length, measure
 from jaxops._src.numerics.slices import Lazy, Slices
@@ -112,7 +112,7 @@ def _cosine_value(
         scaled = partial(
             left.sum, Lazy(Length.scale, length_a, left.x), Lazy(Length.scale, length_b, right.x)
         )
-        dot = cpu.shortcut(unscaled, left.sum(left.x, right.x), scaled, scaled)
+        dot = platform.shortcut(unscaled, left.sum(left.x, right.x), scaled, scaled)
         cosine = dot * safe_div(1.0, length_a.scaled) * safe_div(1.0, length_b.scaled)
     y = jnp.where(jnp.abs(cosine) > 1, jnp.sign(cosine), cosine)
     return drop_axes(y, axes, keepdims).astype(float_type(a, b)), (length_a, length_b, cosine)

@@ -11,7 +11,7 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike, Rule
 from jaxops._src.core.dtypes import DType, float_type
 from jaxops._src.core.rule import chain, public
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.logistic import (
     exp_neg_abs,
@@ -29,7 +29,7 @@ def _log_loss_value(p: Array, t: Array, *, dtype: DType, source: bool) -> Array:
     # These tests differ from the backward's, or XLA:TPU would write them out to share them.
     pole = p * (1 - p) == 0
     inside = jnp.where(pole, 0.5, p)
-    loss = chain(-t, jnp.log(inside)) + chain(t - 1, cpu.log1m(inside))
+    loss = chain(-t, jnp.log(inside)) + chain(t - 1, platform.log1m(inside))
     cap = -jnp.log(jnp.finfo(p.dtype).tiny)
     return jnp.where(pole & ~jnp.isnan(t), jnp.where(p - t == 0, 0, cap), loss)
 

@@ -16,7 +16,7 @@ from jaxops._src.core.arrays import along
 from jaxops._src.core.dtypes import widen
 from jaxops._src.core.rule import chain
 from jaxops._src.core.sharding import is_split
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import (
     LogitStats,
     clamped_gap,
@@ -95,7 +95,9 @@ def pick_label(x: Array, labels: Array, axis: int) -> Array:
         return widen(jnp.take_along_axis(x, index, axis, mode="promise_in_bounds"))
 
     can_gather = not is_split(x, labels) and x.shape[axis] != 0
-    return jnp.where(inside, cpu.sum_by_sum(gathered, summed) if can_gather else summed(), -jnp.inf)
+    return jnp.where(
+        inside, platform.sum_by_sum(gathered, summed) if can_gather else summed(), -jnp.inf
+    )
 
 
 def _smoothing(x: Array, row_max: Array, weights: Array | None, axis: int) -> Smoothing:
@@ -105,7 +107,9 @@ def _smoothing(x: Array, row_max: Array, weights: Array | None, axis: int) -> Sm
 
 
 def _exp_of_others(x: Array, labels: Array, row_max: Array, axis: int) -> Array:
-    return jnp.where(is_label(x, labels, axis), 0, cpu.exp_nonpositive(clamped_gap(x, row_max)))
+    return jnp.where(
+        is_label(x, labels, axis), 0, platform.exp_nonpositive(clamped_gap(x, row_max))
+    )
 
 
 def summarize(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core.rule import chain
-from jaxops._src.numerics import cpu
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import (
     RULED_OUT,
     LogitStats,
@@ -37,7 +37,7 @@ def stats(rows: Slices) -> LogitStats:
 
 def exp(x: Array, of: LogitStats) -> Array:
     """`exp(x - row_max)`."""
-    return cpu.exp_nonpositive(clamped_gap(x, of.row_max))
+    return platform.exp_nonpositive(clamped_gap(x, of.row_max))
 
 
 def difference(
@@ -84,7 +84,9 @@ class Divergence(NamedTuple):
     def sums(self, a: Array, b: Array, p: LogitStats, q: LogitStats, axis: int) -> list[Array]:
         """Some classes' share of the sums of the terms and of the pulls."""
         rows = Slices(a, (axis,), dtype=p.rest.dtype)
-        lazy = (Lazy(lambda *args, f=f: cpu.seal(f(_classes(*args))), a, b, p, q) for f in self[:2])
+        lazy = (
+            Lazy(lambda *args, f=f: platform.seal(f(_classes(*args))), a, b, p, q) for f in self[:2]
+        )
         return [rows.sum(formula) for formula in lazy]
 
     def value(self, p: LogitStats, q: LogitStats, sums: list[Array]) -> Array:
@@ -118,26 +120,26 @@ def _kl_push(c: _Classes) -> Array:
 def _contrast(r: Array) -> tuple[Array, Array]:
     """`|r|`, and `|q - p| / (q + p)`."""
     size = jnp.minimum(jnp.abs(r), RULED_OUT)
-    less = cpu.expm1_nonpositive(-size)
+    less = platform.expm1_nonpositive(-size)
     return size, -less / (2 + less)
 
 
 def _js_pull(c: _Classes) -> Array:
     size, contrast = _contrast(c.log_ratio)
-    return c.q / 2 * (cpu.log1p(contrast) - jnp.where(c.log_ratio >= 0, 0, size))
+    return c.q / 2 * (platform.log1p(contrast) - jnp.where(c.log_ratio >= 0, 0, size))
 
 
 def _js_term(c: _Classes) -> Array:
     size, w = _contrast(c.log_ratio)
     close = size < 1
     square = jnp.where(close, w * w, 0)
-    log = cpu.log1p(jnp.where(close, square / (1 - square), w))
+    log = platform.log1p(jnp.where(close, square / (1 - square), w))
     return (c.p + c.q) / 4 * jnp.where(close, w * size - log, 2 * log - (1 - w) * size)
 
 
 def _js_push(c: _Classes) -> Array:
     size, contrast = _contrast(c.log_ratio)
-    return c.p / 2 * (cpu.log1p(contrast) - jnp.where(c.log_ratio >= 0, size, 0))
+    return c.p / 2 * (platform.log1p(contrast) - jnp.where(c.log_ratio >= 0, size, 0))
 
 
 #: The terms are `p·log(p / q) + q - p`.
