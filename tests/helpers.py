@@ -99,6 +99,15 @@ def temporaries(fun, *args):
     return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def on_cpu():
+    return jax.default_backend() == "cpu"
+
+
+def workspace():
+    """The bytes that a bound on temporaries allows on top, for an accelerator's matrix products."""
+    return 0 if on_cpu() else 64 * 2**20
+
+
 def recorded(system):
     return json.loads((Path(__file__).parent / "data" / f"{system}.json").read_text())
 

@@ -202,6 +202,7 @@ BAD_OPTIONS = {
     "axis_name": ["unbound"],
     "vocab_axis_name": ["unbound"],
     "chunk_size": [0, 1.5],
+    "logits_sharding": ["data", jax.P("unbound")],
     "ignore_index": [0.5, [1, 2]],
     "epsilon": [-1e-5],
     "decay": [1.5],

@@ -1,13 +1,14 @@
 """What an op can learn about an enclosing `vmap`. Each answer is the same in all lanes."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxops._src.core.arrays import false_like
+from jaxops._src.core.arrays import false_like, is_static
 
 
 @custom_vmap
@@ -18,7 +19,7 @@ def max_over_lanes(count: Array) -> Array:
 
 @max_over_lanes.def_vmap
 def _(size: int, mapped: Any, counts: Array) -> tuple[Array, bool]:
-    return max_over_lanes(counts.max(0, initial=0)), False
+    return max_over_lanes(counts.max(0, initial=counts.dtype.type(0))), False
 
 
 @custom_vmap
@@ -34,3 +35,18 @@ def _(size: int, mapped: Any, x: Array, others: list[Array]) -> tuple[Array, boo
 def lanes_share(x: Array, others: Any) -> Array:
     """Whether a `vmap` maps one of the others and not `x`. The compiler sees a constant."""
     return _shared(false_like(x), list(map(false_like, jax.tree.leaves(others))))
+
+
+def count_lanes(x: Any) -> int:
+    """How many lanes the `vmap`s have that map `x`. A `jit` or a loop in between hides them."""
+    sizes = []
+    probe = custom_vmap(lambda x: x)
+
+    @probe.def_vmap
+    def _(size: int, mapped: Any, lanes: Array) -> tuple[Array, bool]:
+        sizes.append(size if mapped[0] and is_static(size) else 1)
+        return probe(lanes), mapped[0]
+
+    if isinstance(x, jax.core.Tracer):
+        probe(lax.stop_gradient(x))
+    return max(1, math.prod(sizes))

@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import false_like, one_or_nan, sum_to_shape
 from jaxops._src.core.dtypes import is_float
+from jaxops._src.core.selective import Live, selective_vjp
 from jaxops._src.core.sharding import shard_like, vary_together
 
 Forward = Callable[..., tuple[Any, Any]]
@@ -117,6 +118,7 @@ def differentiable(
     *,
     has_aux: bool = False,
     reads_all: bool = False,
+    selective: bool = False,
     unproven: tuple[str, Backward] | None = None,
 ) -> Callable[..., Any]:
     """Builds an op from its rule. Keywords go to both functions, as in `compiled`.
@@ -130,6 +132,10 @@ def differentiable(
             may be of a wider dtype and a broadcast shape; it is summed, then rounded once.
         has_aux: `y` is a pair, whose second part carries no gradient and has none in `g`.
         reads_all: Every part of `y` is computed from all inputs, which saves tying it to them.
+        selective: The rule skips work that no one asked for, as `selective_vjp` describes. Both
+            functions get `learned=`, a flag for each argument that is differentiated. Higher
+            derivatives may ask for others than `forward` was told, so `backward` gets
+            `foreseen=` too.
         unproven: For a rule that may not be linear in `g`: its name, and a form of it without
             guards, which JAX can transpose if it is.
     """
@@ -139,20 +145,28 @@ def differentiable(
         structure: Any  # jaxlib's PyTreeDef has no annotations
         inputs, structure = jax.tree.flatten((args, selectors), lambda x: x is None)
 
-        def call(fun: Callable[..., Any], inputs: Sequence[Any], *first: Any) -> Any:
+        def call(fun: Callable[..., Any], inputs: Sequence[Any], *first: Any, **hints: Any) -> Any:
             args, selectors = structure.unflatten(_arrays(inputs))
-            return fun(*_arrays(first), *args, **selectors, **options)
+            return fun(
+                *_arrays(first), *args, **selectors, **options, **(hints if selective else {})
+            )
 
-        def value(*inputs: Any) -> tuple[Any, Any]:
-            y, saved = call(forward, inputs)
+        def learned(live: Live) -> Any:
+            return structure.unflatten([i in live for i in range(len(inputs))])[0]
+
+        def value(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
+            y, saved = call(forward, inputs, learned=learned(live))
             if reads_all:
                 return y, saved
             if has_aux:
                 return (_mapped_with(inputs, y[0]), y[1]), saved
             return _mapped_with(inputs, y), saved
 
-        def cotangents(g: Any, saved: Any, inputs: Sequence[Any]) -> tuple[Array | None, ...]:
-            raw = _as_one_step(call, backward, inputs, g[0] if has_aux else g, saved)
+        def cotangents(
+            g: Any, saved: Any, inputs: Sequence[Any], live: Live = (), foreseen: bool = True
+        ) -> tuple[Array | None, ...]:
+            hints = {"learned": learned(live), "foreseen": foreseen}
+            raw = _as_one_step(call, backward, inputs, g[0] if has_aux else g, saved, **hints)
             raw = structure.flatten_up_to((tuple(raw), dict.fromkeys(selectors)))
             return tuple(map(_fit, raw, _arrays(inputs)))
 
@@ -160,7 +174,7 @@ def differentiable(
             return call(rule, inputs, g, saved)
 
         doubt = unproven and (unproven[0], functools.partial(unguarded, unproven[1]))
-        y = _custom_derivatives(value, cotangents, doubt)(*vary_together(inputs))
+        y = _custom_derivatives(value, cotangents, selective, doubt)(*vary_together(inputs))
         return (y[0], lax.stop_gradient(y[1])) if has_aux else y
 
     return compiled(op)
@@ -177,17 +191,17 @@ def _transposes(fun: Callable[[Any], Any], g: Any) -> bool:
 
 
 def _custom_derivatives(
-    value: Forward, cotangents: Backward, unproven: tuple[str, Backward] | None
+    value: Forward, cotangents: Backward, selective: bool, unproven: tuple[str, Backward] | None
 ) -> Callable[..., Any]:
     """A `custom_vjp` whose forward pass is a `custom_jvp`, the transpose of the same rule."""
     in_forward_mode = _forward_mode.value
 
-    @jax.custom_jvp
-    def follow_rule(y: Any, saved: Any, inputs: Sequence[Any]) -> Any:
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def follow_rule(told: Live, y: Any, saved: Any, inputs: Sequence[Any]) -> Any:
         return y
 
     @functools.partial(follow_rule.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def _(told: Live, primals: Any, tangents: Any) -> tuple[Any, Any]:
         (y, saved, inputs), (dy, _, dinputs) = primals, tangents
         if unproven and not _transposes(lambda g: unproven[1](g, saved, inputs), y):
             if in_forward_mode:
@@ -195,13 +209,13 @@ def _custom_derivatives(
                     f"{unproven[0]}: `backward` must be linear in its cotangent for forward mode, "
                     "which transposes it; differentiate in reverse mode, outside `forward_mode`"
                 )
-            return follow_rule(*primals), dy  # second derivatives follow the formula
+            return follow_rule(told, *primals), dy  # second derivatives follow the formula
         # Only live tangents: the infinite slope of a constant must not meet a zero.
         live = [i for i, t in enumerate(dinputs) if not isinstance(t, SymbolicZero | None)]
         live = [i for i in live if is_float(inputs[i])]
 
         def pull_back(g: Any) -> list[Array]:
-            found = cotangents(g, saved, inputs)
+            found = cotangents(g, saved, inputs, tuple(live), tuple(live) == told)
             return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in live]
 
         dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in live])[0]
@@ -209,15 +223,21 @@ def _custom_derivatives(
             at_zero = pull_back(jax.tree.map(jnp.zeros_like, y))
             adds = functools.reduce(operator.or_, (c.any() for c in at_zero), False)
             dy = jax.tree.map(lambda t: t * one_or_nan(jnp.logical_not(adds), t), dy)
-        return follow_rule(*primals), dy
+        return follow_rule(told, *primals), dy
+
+    def followed(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
+        y, saved = value(inputs, live)
+        return follow_rule(live, y, saved, inputs), saved
 
     def run(*inputs: Any) -> tuple[Any, Any]:
-        y, saved = value(*inputs)
-        return follow_rule(y, saved, inputs), (saved, inputs)
+        y, saved = followed(inputs, ())
+        return y, (saved, inputs)
 
     if in_forward_mode:
         return lambda *inputs: run(*inputs)[0]
-    reverse = jax.custom_vjp(lambda *inputs: value(*inputs)[0])
+    if selective:
+        return selective_vjp(value, followed, cotangents)
+    reverse = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
     reverse.defvjp(run, lambda kept, g: tuple(cotangents(g, *kept)))
     return reverse
 

@@ -1,6 +1,5 @@
 """What a hand-written rule needs to work under `shard_map` and on explicit meshes."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,8 +21,10 @@ def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
         return frozenset(jax.typeof(x).manual_axis_type.varying)
 
     def vary(x: Array) -> Array:
-        missing = tuple(sorted(names - varying(x), key=str))
-        return lax.pcast(x, missing, to="varying") if missing else x
+        missing, reduced = names - varying(x), jax.typeof(x).manual_axis_type.reduced
+        for axes in (missing & reduced, missing - reduced):  # a cast takes one kind of axis
+            x = lax.pcast(x, tuple(sorted(axes, key=str)), to="varying")
+        return x
 
     names = frozenset().union(*(varying(x) for x in args if x is not None))
     return tuple(None if x is None else vary(x) for x in args)
@@ -31,7 +32,7 @@ def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
 
 def layout(x: Array) -> tuple[Any, ...]:
     """The explicit mesh axes over which each axis of `x` is split, or `None`."""
-    spec = tuple(jax.typeof(x).sharding.spec)
+    spec = tuple(jax.typeof(x).sharding.spec.partitions)
     return spec + (None,) * (x.ndim - len(spec))
 
 
@@ -57,17 +58,6 @@ def max_across(x: Array, axis_name: AxisName) -> Array:
     """The maximum over a named axis, if there is one. It carries no gradient."""
     x = lax.stop_gradient(x)
     return x if axis_name is None else lax.pmax(x, axis_name)
-
-
-def mesh_size(*arrays: Array) -> int | None:
-    """The devices over which the compiler may spread the work; `None` if no mesh is in sight."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    sizes = (
-        math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
-        for mesh in meshes
-        if not mesh.empty
-    )
-    return max(sizes, default=None)
 
 
 def auto_partitioned(

@@ -95,6 +95,31 @@ def logit_stats(x: Array, axes: Axes) -> LogitStats:
     return LogitStats(row_max, jnp.round(total - rest), rest)
 
 
+def _gap(x: Array, row_max: Array) -> Array:
+    return jnp.maximum(clamped_gap(x, row_max), -RULED_OUT)
+
+
+def gap_sum(x: Array, row_max: Array, axis: int) -> Array:
+    """The sum of `e·(x - row_max)`, which is all that the entropy needs beside `LogitStats`."""
+    return (shifted_exp(x, row_max) * _gap(x, row_max)).sum(axis, keepdims=True)
+
+
+def rebase_gap_sum(gaps: Array, stats: LogitStats, row_max: Array) -> Array:
+    """A `gap_sum`, measured from a larger maximum."""
+    lifted = gaps + (stats.lead + stats.rest) * _gap(stats.row_max, row_max)
+    return lifted * shifted_exp(stats.row_max, row_max)
+
+
+def entropy(stats: LogitStats, gaps: Array) -> Array:
+    """`-Σp·log(p)`, given the `gap_sum`."""
+    return stats.log_total - gaps * stats.inverse
+
+
+def entropy_slope(x: Array, stats: LogitStats, gaps: Array) -> Array:
+    """`-p·(log(p) + entropy)`, for some of the logits."""
+    return stats.probs(x) * (gaps * stats.inverse - _gap(x, stats.row_max))
+
+
 def example_logits(x: Array, where: Array | None, axis: int) -> Array:
     """The logits as floats, with zeros for the examples that the mask excludes."""
     if where is not None:

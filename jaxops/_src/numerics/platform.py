@@ -1,7 +1,7 @@
-"""All tuning for XLA:CPU. Every other platform gets the plain form of each function.
+"""What serves one compiler. Most of it is for XLA:CPU, and other platforms get the plain form.
 
-The choice is made when a program is lowered, so one that is exported for an accelerator holds
-none of this. `docs/adding-an-op.md` describes the habits of XLA:CPU that it works around.
+The choice is made when a program is lowered, so one that is exported for an accelerator holds no
+tuning for the CPU. `docs/adding-an-op.md` describes the habits that this works around.
 """
 
 import math
@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._src.core.dtypes import is_float
+from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.core.sharding import vary_together
 
 T = TypeVar("T")
@@ -73,6 +75,44 @@ def sum_by_sum(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
 def tuned(fun: Callable[[Any], T], cpu: Any, plain: Any) -> T:
     """`fun` of the CPU's settings, or of everyone else's."""
     return fun(plain) if cpu == plain else _choose(cpu=partial(fun, cpu), plain=partial(fun, plain))
+
+
+def after(index: Array, earlier: Any) -> Array:
+    """The same index, which the compiler cannot know before the earlier arrays are there.
+
+    XLA:CPU would start all the steps of an unrolled loop at once, and hold their temporaries
+    together. It removes barriers before it schedules.
+    """
+    for x in jax.tree.leaves(lax.stop_gradient(earlier)):
+        if x.size and is_float(x):
+            entry = x[(0,) * x.ndim]
+            index += max_over_lanes(jnp.isnan(entry) & jnp.isinf(entry)).astype(index.dtype)
+    return index
+
+
+def in_turn(step: Callable[[T], T], carry: T, index: Array | int) -> T:
+    """`step(carry)`, in a branch that is always taken, so that it fuses with no other step.
+
+    The index comes from `after`, and is not negative.
+    """
+    return lax.cond(index >= 0, step, _same, carry)
+
+
+def rounded_and_summed(stored: Array, summed: Array) -> tuple[Array, Array]:
+    """A matrix in bfloat16, and the sums of the rows of another, in one pass on a GPU.
+
+    XLA:GPU writes an array and its sums from one kernel only if the sums are short.
+    """
+    rows, width = summed.shape
+    blocks = (rows, width // math.gcd(width, 128), math.gcd(width, 128))
+    rounded = lax.optimization_barrier(stored.reshape(blocks).astype(jnp.bfloat16))
+    sums = lax.optimization_barrier(summed.reshape(blocks).sum(2))
+    return rounded.reshape(rows, width), sums.sum(1, keepdims=True)
+
+
+def unless(fails: Array, found: T, repair: Callable[[], T]) -> T:
+    """`found`, or `repair()` if it fails. With the branches the other way, XLA:GPU copies it."""
+    return lax.cond(~fails, lambda: found, repair)
 
 
 # The functions below are spelled out in arithmetic, for float32. On their narrow domains that is

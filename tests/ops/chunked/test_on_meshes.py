@@ -11,8 +11,11 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.chunked import stock_linear_loss
+from benchmarks.hlo_cost import cost
 from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy, linear_distillation_loss, linear_token_stats
+from jaxops._src.ops.chunked.likelihood import Likelihood
 from tests.helpers import close, mesh, nan, normal, pull, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -64,7 +67,7 @@ def test_a_kernel_that_jit_splits_stays_in_place(batch, reduction):
     devices = mesh(data=2, model=2)
     specs = (P("data"), P(None, "model"), P("model"), P("data"))
     found, moves = _run(
-        partial(_ours, reduction=reduction),
+        partial(_ours, reduction=reduction, logits_sharding=P("data", "model")),
         [jax.device_put(x, NamedSharding(devices, s)) for x, s in zip(batch, specs, strict=True)],
     )
     stock = _stock if reduction == "none" else lambda *args: _stock(*args).mean()
@@ -155,3 +158,206 @@ def test_a_training_step_across_two_processes():
     for worker, output in zip(workers, outputs, strict=True):
         assert worker.returncode == 0, output
         assert "the step matches one device" in output
+
+
+KERNELS = {
+    "data parallel": ({"data": 4, "model": 1}, P()),
+    "FSDP": ({"data": 4, "model": 1}, P("data")),
+    "FSDP over classes": ({"data": 4, "model": 1}, P(None, "data")),
+    "tensor parallel": ({"data": 1, "model": 4}, P(None, "model")),
+    "both": ({"data": 2, "model": 2}, P("data", "model")),
+    "split features": ({"data": 2, "model": 2}, P("model")),
+}
+
+
+def _placed(devices, specs, *arrays):
+    return [
+        jax.device_put(x, NamedSharding(devices, s)) for x, s in zip(arrays, specs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("layout", KERNELS)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_any_layout_needs_neither_the_argument_nor_a_context(rng, kind, layout):
+    sizes, spec = KERNELS[layout]
+    args = normal(rng, 4, 6, 4), normal(rng, 4, 28), normal(rng, 28), rng.integers(28, size=(4, 6))
+    placed = _placed(mesh(kind, **sizes), (P("data"), spec, P(), P("data")), *args)
+
+    def ours(*args):
+        return _ours(*args, where=args[3] > 5, reduction="mean")
+
+    found, _ = _run(ours, placed)
+    close(found, _run(lambda *x: _stock(*x).mean(where=x[3] > 5), args)[0], *LOOSE)
+    if kind == "Explicit":
+        assert found[2].sharding.is_equivalent_to(placed[1].sharding, 2)
+
+
+@pytest.mark.parametrize("layout", ["data parallel", "FSDP", "tensor parallel", "both"])
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_three_products_and_about_the_traffic_of_stock(kind, layout):
+    sizes, spec = KERNELS[layout]
+    devices = mesh(kind, **sizes)
+    logits = P("data", None, "model")
+    shapes = [
+        ((8, 1024, 256), "f4", P("data")),
+        ((256, 8192), "f4", spec),
+        ((8, 1024), "i4", P("data")),
+    ]
+    args = [jax.ShapeDtypeStruct(*x[:2], sharding=NamedSharding(devices, x[2])) for x in shapes]
+    given = logits if kind == "Auto" and sizes["model"] > 1 else None
+
+    def compiled(fun):
+        shardings = NamedSharding(devices, P()), (args[0].sharding, args[1].sharding)
+        step = jax.jit(jax.value_and_grad(fun, (0, 1)), out_shardings=shardings)
+        return step.lower(*args)
+
+    ours = compiled(partial(linear_cross_entropy, reduction="mean", logits_sharding=given))
+    stock = compiled(lambda *args: stock_linear_loss(*args, logits_sharding=logits).mean())
+    assert ours.as_text().count("stablehlo.dot_general") == 3
+    sent = [cost(each.compile().as_text(), "gpu").bytes_sent for each in (ours, stock)]
+    assert 0 < sent[0] <= 1.25 * sent[1]
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
+def test_each_device_skips_its_own_masked_tokens(rng, monkeypatch, kind, reduction):
+    backward, calls = Likelihood.backward, []
+
+    def counted(self, g, *args):
+        jax.debug.callback(lambda _: calls.append(1), g.losses)
+        return backward(self, g, *args)
+
+    monkeypatch.setattr(Likelihood, "backward", counted)
+    jax.clear_caches()
+
+    @jax.jit
+    @jax.grad
+    def gradient(hidden, where):
+        options = {"where": where, "reduction": reduction, "chunk_size": 4}
+        return linear_cross_entropy(hidden, np.ones((2, 4), np.float32), 0, **options).sum()
+
+    index = np.arange(48)
+    for where, chunks in ((index >= 0, 12), (index % 3 == 0, 4), (index % 48 < 3, 1)):
+        args = normal(rng, 48, 2), where
+        calls.clear()
+        gradient(*(_placed(mesh(kind, data=4), [P("data")] * 2, *args) if kind else args))
+        jax.effects_barrier()
+        assert len(calls) == chunks
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_reduced_kernel_gets_a_gradient_that_is_not_summed_yet(batch, reduction):
+    devices = mesh("Explicit", data=2, model=2)
+    specs = (P("data"), P(None, "model", reduced={"data"}), P("model", reduced={"data"}), P("data"))
+
+    @jax.jit
+    def step(*args):
+        args = list(map(jax.reshard, args, specs))
+        y, dhidden, *by_class = pull(lambda *x: _ours(*x, args[3], reduction=reduction), *args[:3])
+        assert [jax.typeof(x).sharding.spec.unreduced for x in by_class] == [{"data"}] * 2
+        return y, dhidden, *(jax.reshard(x, P()) for x in by_class)
+
+    with jax.set_mesh(devices):
+        found = step(*batch)
+    stock = _stock if reduction == "none" else lambda *args: _stock(*args).mean()
+    close(found, _run(stock, batch)[0], *LOOSE)
+
+
+@pytest.mark.parametrize("name", ["statistics", "distillation"])
+def test_the_other_losses_take_the_sharding_of_their_logits(batch, name):
+    def fun(hidden, kernel, bias, labels, **options):
+        options |= {"where": labels > 8, "chunk_size": 3}
+        if name == "distillation":
+            return linear_distillation_loss(hidden, kernel, hidden[:, :2], kernel[2:4], **options)
+        stats = linear_token_stats(hidden, kernel, labels, bias=bias, **options)
+        return stats.log_prob + stats.entropy + stats.prediction.astype(float)
+
+    split = NamedSharding(mesh(data=2, model=2), P("data", "model"))
+    close(_run(partial(fun, logits_sharding=split), batch)[0], _run(fun, batch)[0], *LOOSE)
+
+
+def test_axes_that_do_not_divide_are_left_out(batch):
+    odd = [batch[0][:15], batch[1][:, :27], batch[2][:27], batch[3][:15] % 27]
+    with jax.set_mesh(mesh(data=2, model=2)):
+        found = _run(partial(_ours, logits_sharding=P("data", "model")), odd)[0]
+    close(found, _run(_stock, odd)[0], *LOOSE)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_a_shard_map_that_takes_only_some_axes(batch, kind, reduction):
+    devices, specs = mesh(kind, data=2, model=2), (P("data"), P(), P(), P("data"))
+    placed = _placed(devices, (P("data"), P(None, "model"), P("model"), P("data")), *batch)
+
+    @partial(jax.shard_map, in_specs=specs, out_specs=P(), axis_names={"data"})
+    def total(*args):
+        return jax.lax.psum(_ours(*args, reduction=reduction).sum(), "data")
+
+    with jax.set_mesh(devices):
+        found = _run(total, placed)[0]
+    close(found, _run(lambda *args: _stock(*args).sum(), batch)[0], *LOOSE)
+
+
+def test_lanes_that_are_the_split_batch_stay_in_place(batch):
+    hidden, kernel, bias, labels = batch
+    lanes = hidden.reshape(4, 4, 6), kernel, bias, labels.reshape(4, 4)
+    placed = _placed(mesh(data=4), (P("data"), P(), P(), P("data")), *lanes)
+    mapped = jax.vmap(_ours, (0, None, None, 0), spmd_axis_name="data")
+    found, moves = _run(mapped, placed)
+    close(found, _run(_stock, lanes)[0], *LOOSE)
+    assert moves == []
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        ("data", TypeError, "be a PartitionSpec"),
+        (P(None, None, "data"), ValueError, "have at most the 2 axes"),
+        (P("rows"), ValueError, "name axes of the mesh"),
+        (P("data", "data"), ValueError, "name axes .* at most once"),
+    ],
+)
+def test_a_sharding_that_does_not_fit(batch, given, error, message):
+    with (
+        jax.set_mesh(mesh(data=2)),
+        pytest.raises(error, match=f"`logits_sharding` must {message}"),
+    ):
+        _ours(*batch, logits_sharding=given)
+
+
+def test_a_partition_spec_needs_a_mesh_and_a_named_sharding_the_same_one(batch):
+    with pytest.raises(ValueError, match=r"must be a NamedSharding .*`jax.set_mesh`"):
+        _ours(*batch, logits_sharding=P("data"))
+    other = NamedSharding(mesh(rows=2), P("rows"))
+    with jax.set_mesh(mesh(data=2)), pytest.raises(ValueError, match="on the mesh of the call"):
+        _ours(*batch, logits_sharding=other)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize(("model", "chunk_size"), [(1, 3), (1, None), (2, 3)])
+def test_masked_lanes_along_an_explicit_axis(batch, reduction, model, chunk_size):
+    hidden, kernel, bias, labels = batch
+    lanes = hidden.reshape(2, 8, 6), kernel, bias, labels.reshape(2, 8)
+    devices = mesh("Explicit", data=2, **({"model": 2} if model == 2 else {}))
+    classes = "model" if model == 2 else None
+    placed = _placed(devices, (P("data"), P(None, classes), P(classes), P("data")), *lanes)
+
+    def ours(hidden, kernel, bias, labels):
+        options = {"where": labels > 8, "reduction": reduction, "chunk_size": chunk_size}
+        return linear_cross_entropy(hidden, kernel, labels, bias=bias, **OPTIONS, **options)
+
+    def stock(*args):
+        losses = (args[3] > 8) * _stock(*args)
+        return losses if reduction == "none" else losses.sum() / (args[3] > 8).sum()
+
+    with jax.set_mesh(devices):
+        found = _run(jax.vmap(ours, (0, None, None, 0)), placed)[0]
+    close(found, _run(jax.vmap(stock, (0, None, None, 0)), lanes)[0], *LOOSE)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_sharded_arrays_in_an_eager_call_and_in_a_closure(batch, kind):
+    placed = _placed(mesh(kind, data=4), (P("data"), P(), P(), P("data")), *batch)
+    close(_ours(*placed), _stock(*batch), *LOOSE)
+    close(jax.jit(lambda: _ours(*placed))(), _stock(*batch), *LOOSE)

@@ -8,7 +8,18 @@ from scipy.spatial import distance
 
 import jaxops
 from jaxops._src.ops.geometry import pairs_gram
-from tests.helpers import close, equal, f64, normal, pull, run, run_in_float64, temporaries
+from tests.helpers import (
+    close,
+    equal,
+    f64,
+    normal,
+    on_cpu,
+    pull,
+    run,
+    run_in_float64,
+    temporaries,
+    workspace,
+)
 
 METRICS = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 for_each_metric = pytest.mark.parametrize("metric", METRICS)
@@ -113,9 +124,10 @@ def test_points_without_features():
 
 @for_each_metric
 def test_memory_does_not_grow_with_pairs_times_features(metric):
-    points = jax.ShapeDtypeStruct((256, 256), np.float32)
+    size = 256 if on_cpu() else 1024  # so that the workspace of a product does not count
+    points = jax.ShapeDtypeStruct((size, size), np.float32)
     step = partial(pull, partial(jaxops.cdist, metric=metric))
-    assert temporaries(step, points, points) < 256**3 * 4 / 8
+    assert temporaries(step, points, points) < size**3 * 4 / 8
 
 
 def test_a_vector_is_not_a_set_of_points():
@@ -192,4 +204,4 @@ def test_batches_of_queries_do_not_copy_the_set_that_they_share():
         shapes = (jax.ShapeDtypeStruct((*n, 512), np.float32) for n in (queries, (8192,)))
         return temporaries(partial(pull, jaxops.cdist), *shapes)
 
-    assert needed(256, 4) <= 1.02 * needed(1024)
+    assert needed(256, 4) <= 1.02 * needed(1024) + workspace()

@@ -20,6 +20,7 @@ from tests.helpers import (
     run,
     run_in_float64,
     temporaries,
+    workspace,
 )
 
 
@@ -67,7 +68,7 @@ def _all_pairs(a, b):
 
 def test_all_pairs_take_no_array_of_the_broadcast_shape():
     points = jax.ShapeDtypeStruct((1000, 512), np.float32)
-    assert temporaries(partial(pull, _all_pairs), points, points) < 50 * 2**20
+    assert temporaries(partial(pull, _all_pairs), points, points) < 50 * 2**20 + workspace()
 
 
 def test_an_unused_point_cannot_spoil_the_other_pairs(rng):

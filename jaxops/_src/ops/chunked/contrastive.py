@@ -1,7 +1,7 @@
 """Losses that tell each of N pairs from the N × (N - 1) mismatches."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,100 +12,127 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.logistic import negative_log_sigmoid, sigmoid_numerators
-from jaxops._src.ops.chunked.chunk import Chunk, ChunkLoss, Pass
-from jaxops._src.ops.chunked.engine import chunked
-from jaxops._src.ops.chunked.projection import Projection
-from jaxops._src.ops.chunked.scaling import times, times_backward
-from jaxops._src.ops.losses.class_terms import (
-    Summary,
-    Terms,
-    is_label,
-    logits_cotangent,
-    merge,
-    summarize,
-    terms,
-)
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Head, Operands, Results, Tiles, Traits
+from jaxops._src.ops.chunked.engine.run import chunked
+from jaxops._src.ops.chunked.engine.tile import Tile
+from jaxops._src.ops.chunked.scaling import scale_logits, scale_logits_backward
+from jaxops._src.ops.losses.class_terms import Terms, logits_cotangent, terms
 from jaxops._src.ops.losses.reduction import Reduction
+from jaxops._src.ops.losses.summary import Summary, is_label, merge, summarize
 
-_Both = tuple[Summary, Summary]  # of each pair's row and of its column
+
+class _Affine(NamedTuple):
+    """What turns the products into logits, or the cotangents of that."""
+
+    scale: Array
+    bias: Array
 
 
-def _summarize_both(chunk: Chunk, scale: Array) -> _Both:
-    x = times(chunk.logits, scale)
-    columns = summarize(x, chunk.classes[None], 0, smooth=False)
-    # A chunk holds whole columns. The pairs whose column is elsewhere get the summary of nothing.
-    nothing = summarize(jnp.full_like(chunk.positions, -jnp.inf, x.dtype), None, 1, smooth=False)
+class _Both(NamedTuple):
+    """The summaries of each pair's row and of its column."""
 
-    def by_pair(found: Array, absent: Array) -> Array:
-        return jnp.where(chunk.positions < 0, absent, found[0][chunk.positions])
-
-    return summarize(x, chunk.positions, 1, smooth=False), jax.tree.map(by_pair, columns, nothing)
+    row: Summary
+    column: Summary
 
 
 @dataclass(frozen=True)
 class _Softmax:
-    reads_columns = True
-    passes = (Pass(_summarize_both, lambda a, b: tuple(map(merge, a, b))),)
+    traits = Traits(reads_columns=True)
 
-    def value(self, summary: Any, labels: Array, params: Array) -> tuple[Array, None]:
-        rows, columns = summary[0]
-        return terms(rows).nll / 2 + terms(columns).nll / 2, None
+    def summarize(self, tiles: Tiles, params: _Affine) -> _Both:
+        def of_tile(tile: Tile) -> _Both:
+            x, positions = scale_logits(tile.logits, params.scale), tile.positions
+            columns = summarize(x, tile.classes[None], 0, smooth=False)
+            # A tile holds whole columns. A pair whose column is elsewhere gets that of nothing.
+            nothing = summarize(jnp.full_like(positions, -jnp.inf, x.dtype), None, 1, smooth=False)
 
-    def backward(self, g: Array, summary: Any, chunk: Chunk, params: Array) -> tuple[Array, Array]:
-        (rows, columns), x = summary[0], times(chunk.logits, params)
-        dterms = Terms(g / 2, jnp.zeros_like(g), jnp.zeros_like(g))
-        dturned, turned = jax.tree.map(lambda by_pair: by_pair[chunk.classes].T, (dterms, columns))
-        dx = logits_cotangent(dterms, rows, x, chunk.positions, 1)
-        by_columns = logits_cotangent(dturned, turned, x, chunk.classes[None], 0)
-        dx += jnp.where(x == -jnp.inf, 0, by_columns)
-        return times_backward(dx, chunk.logits, params)
+            def by_pair(found: Array, absent: Array) -> Array:
+                return jnp.where(positions < 0, absent, found[0][positions])
 
-    def steepest(self, params: Array) -> Array:
-        return params
+            rows = summarize(x, positions, 1, smooth=False)
+            return _Both(rows, jax.tree.map(by_pair, columns, nothing))
+
+        return tiles(of_tile, lambda a, b: _Both(*map(merge, a, b)))
+
+    def value(self, summary: _Both, labels: Array, params: _Affine) -> tuple[Results, None]:
+        return Results(terms(summary.row).nll / 2 + terms(summary.column).nll / 2), None
+
+    def backward(
+        self, g: Results, summary: _Both, tile: Tile, params: _Affine
+    ) -> tuple[Array, _Affine]:
+        x, zero = scale_logits(tile.logits, params.scale), jnp.zeros_like(g.losses)
+        dterms = Terms(g.losses / 2, zero, zero)
+        dturned, turned = jax.tree.map(lambda x: x[tile.classes].T, (dterms, summary.column))
+        dx = logits_cotangent(dterms, summary.row, x, tile.positions, 1)
+        dx += jnp.where(
+            x == -jnp.inf, 0, logits_cotangent(dturned, turned, x, tile.classes[None], 0)
+        )
+        dlogits, dscale = scale_logits_backward(dx, tile.logits, params.scale)
+        return dlogits, _Affine(dscale, jnp.zeros_like(dscale))
+
+    def label_slope(self, params: _Affine) -> Array:
+        return params.scale
 
 
-def _margins(chunk: Chunk, params: tuple[Array, Array]) -> tuple[Array, Array]:
+def _margins(tile: Tile, params: _Affine) -> tuple[Array, Array]:
     """How far each logit lies on the right side of 0, and the sign of that side."""
-    x = times(chunk.logits, params[0]) + params[1]
-    sign = jnp.where(is_label(x, chunk.positions, 1), jnp.ones_like(x), -1)
+    x = scale_logits(tile.logits, params.scale) + params.bias
+    sign = jnp.where(is_label(x, tile.positions, 1), jnp.ones_like(x), -1)
     return sign * x, sign
-
-
-def _sum_rows(chunk: Chunk, params: tuple[Array, Array]) -> Array:
-    return platform.seal(negative_log_sigmoid(_margins(chunk, params)[0])).sum(1, keepdims=True)
 
 
 @dataclass(frozen=True)
 class _Sigmoid:
-    reads_columns = False
-    passes = (Pass(_sum_rows, jnp.add),)
+    traits = Traits()
 
-    def value(self, summary: Any, labels: Array, params: Any) -> tuple[Array, None]:
-        return summary[0], None
+    def summarize(self, tiles: Tiles, params: _Affine) -> Array:
+        def of_tile(tile: Tile) -> Array:
+            margins, _ = _margins(tile, params)
+            return platform.seal(negative_log_sigmoid(margins)).sum(1, keepdims=True)
 
-    def backward(self, g: Array, summary: Any, chunk: Chunk, params: Any) -> tuple[Array, Any]:
-        margins, sign = _margins(chunk, params)
+        return tiles(of_tile, jnp.add)
+
+    def value(self, summary: Array, labels: Array, params: _Affine) -> tuple[Results, None]:
+        return Results(summary), None
+
+    def backward(
+        self, g: Results, summary: Array, tile: Tile, params: _Affine
+    ) -> tuple[Array, _Affine]:
+        margins, sign = _margins(tile, params)
         _, down, total = sigmoid_numerators(margins)
-        dx = chain(g, -sign * down / total)
-        dlogits, dscale = times_backward(dx, chunk.logits, params[0])
-        return dlogits, (dscale, dx.sum())
+        dx = chain(g.losses, -sign * down / total)
+        dlogits, dscale = scale_logits_backward(dx, tile.logits, params.scale)
+        return dlogits, _Affine(dscale, dx.sum())
 
-    def steepest(self, params: Any) -> Array:
-        return params[0]
+    def label_slope(self, params: _Affine) -> Array:
+        return params.scale
 
 
-def _contrast(op: str, loss: ChunkLoss, a: Any, b: Any, params: Any, **options: Any) -> Array:
-    a, b = check.real(op, "a", a), check.real(op, "b", b)
-    if len(check.shape_of(a)) != 2:
-        raise ValueError(f"{op}: `a` must have shape (pairs, features), got {check.shape_of(a)}")
-    if check.shape_of(b) != a.shape:
+def _contrast(
+    op: str,
+    loss: ChunkLoss[_Affine, Any],
+    a: ArrayLike,
+    b: ArrayLike,
+    params: _Affine,
+    reduction: Reduction,
+    chunk_size: int | None,
+) -> Array:
+    rows, columns = check.real(op, "a", a), check.real(op, "b", b)
+    if len(check.shape_of(rows)) != 2:
+        raise ValueError(f"{op}: `a` must have shape (pairs, features), got {check.shape_of(rows)}")
+    if check.shape_of(columns) != rows.shape:
         raise ValueError(
-            f"{op}: `b` must have the shape of `a`, {a.shape}, got {check.shape_of(b)}"
+            f"{op}: `b` must have the shape of `a`, {rows.shape}, got {check.shape_of(columns)}"
         )
-    pairs = jnp.arange(a.shape[0], dtype=jnp.int32)
-    if a.shape[0] == 0:  # no pairs have no losses, but the engine needs a column
-        loss, b, params = _Sigmoid(), jnp.pad(b, [(0, 1), (0, 0)]), (0.0, 0.0)
-    return chunked(op, loss, Projection(a, b.T), params, labels=pairs, **options)[0]
+    pairs = jnp.arange(rows.shape[0], dtype=jnp.int32)
+    if rows.shape[0] == 0:  # no pairs have no losses, but the engine needs a column
+        loss, columns = _Sigmoid(), jnp.pad(columns, [(0, 1), (0, 0)])
+        params = _Affine(jnp.zeros(()), jnp.zeros(()))
+    operands = Operands(Head(rows, columns.T), params)
+    results, _ = chunked(
+        op, loss, operands, labels=pairs, reduction=reduction, chunk_size=chunk_size
+    )
+    return results.losses
 
 
 @public
@@ -136,8 +163,8 @@ def softmax_contrastive_loss(
         [0.3133 0.3133]
     """
     op = "softmax_contrastive_loss"
-    scale = check.scalar(op, "scale", scale)
-    return _contrast(op, _Softmax(), a, b, scale, reduction=reduction, chunk_size=chunk_size)
+    params = _Affine(check.scalar(op, "scale", scale), check.scalar(op, "bias", 0.0))
+    return _contrast(op, _Softmax(), a, b, params, reduction, chunk_size)
 
 
 @public
@@ -170,5 +197,5 @@ def sigmoid_contrastive_loss(
         [0.6265 0.6265]
     """
     op = "sigmoid_contrastive_loss"
-    params = (check.scalar(op, "scale", scale), check.scalar(op, "bias", bias))
-    return _contrast(op, _Sigmoid(), a, b, params, reduction=reduction, chunk_size=chunk_size)
+    params = _Affine(check.scalar(op, "scale", scale), check.scalar(op, "bias", bias))
+    return _contrast(op, _Sigmoid(), a, b, params, reduction, chunk_size)

@@ -1,7 +1,7 @@
 """The divergence of a student's output layer from a teacher's."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,65 +13,67 @@ from jaxops._src.core.rule import public
 from jaxops._src.core.sharding import AxisName
 from jaxops._src.numerics.exponentials import LogitStats
 from jaxops._src.numerics.slices import Slices
-from jaxops._src.ops.chunked.chunk import Chunk, Pass
-from jaxops._src.ops.chunked.engine import chunked, vocabulary
-from jaxops._src.ops.chunked.projection import check_projection
+from jaxops._src.ops.chunked.engine.devices import ClassAxis, LogitsSharding
+from jaxops._src.ops.chunked.engine.loss import Operands, Results, Tiles, Traits
+from jaxops._src.ops.chunked.engine.run import chunked
+from jaxops._src.ops.chunked.engine.tile import Tile
+from jaxops._src.ops.chunked.heads import check_head
 from jaxops._src.ops.chunked.scaling import Scaling, check_scaling, rescale, rescale_backward
 from jaxops._src.ops.losses import comparison
 from jaxops._src.ops.losses.comparison import JS, KL, Divergence
 from jaxops._src.ops.losses.reduction import Reduction
+from jaxops._src.ops.losses.summary import Summary, merge, unlabelled
+
+T = TypeVar("T")
 
 #: Each divergence, and whether the student is its first argument.
 _DIVERGENCES = {"kl": (KL, False), "reverse_kl": (KL, True), "js": (JS, False)}
 
 
-def _merge_stats(a: LogitStats, b: LogitStats) -> LogitStats:
-    row_max = jnp.maximum(a.row_max, b.row_max)
-    return a._replace(row_max=row_max, rest=a.rebase(row_max).rest + b.rebase(row_max).rest)
+class _Comparison(NamedTuple):
+    p_stats: LogitStats
+    q_stats: LogitStats
+    sums: list[Array]
 
 
 @dataclass(frozen=True)
 class _Distillation:
     divergence: Divergence
     student_first: bool
-    reads_columns = False
+    traits = Traits(passes=2)
 
-    def _ordered(self, teacher: Any, student: Any) -> tuple[Any, Any]:
+    def _ordered(self, teacher: T, student: T) -> tuple[T, T]:
         return (student, teacher) if self.student_first else (teacher, student)
 
-    def _logits(self, chunk: Chunk, scaling: Scaling) -> tuple[Array, Array]:
-        return jax.tree.map(
-            lambda x: rescale(x, scaling), self._ordered(chunk.teacher_logits, chunk.logits)
+    def _logits(self, tile: Tile, scaling: Scaling) -> tuple[Array, Array]:
+        return self._ordered(rescale(tile.fixed_logits, scaling), rescale(tile.logits, scaling))
+
+    def summarize(self, tiles: Tiles, params: Scaling) -> _Comparison:
+        def normalize(tile: Tile) -> list[Summary]:
+            both = self._logits(tile, params)
+            return [unlabelled(comparison.stats(Slices(x, (1,)))) for x in both]
+
+        p, q = (each.stats for each in tiles(normalize, lambda a, b: list(map(merge, a, b))))
+        sums = tiles(
+            lambda tile: self.divergence.sums(*self._logits(tile, params), p, q, 1),
+            lambda a, b: jax.tree.map(jnp.add, a, b),
         )
+        return _Comparison(p, q, sums)
 
-    @property
-    def passes(self) -> list[Pass]:
-        def normalize(chunk: Chunk, scaling: Scaling) -> list[LogitStats]:
-            axes = (chunk.logits.ndim - 1,)
-            return [comparison.stats(Slices(x, axes)) for x in self._logits(chunk, scaling)]
+    def value(self, summary: _Comparison, labels: Array, params: Scaling) -> tuple[Results, None]:
+        return Results(self.divergence.value(*summary)), None
 
-        def compare(chunk: Chunk, scaling: Scaling, stats: Any) -> Any:
-            (a, b), (p, q) = self._logits(chunk, scaling), stats
-            return self.divergence.sums(a, b, p, q, a.ndim - 1)
-
-        return [
-            Pass(normalize, lambda a, b: list(map(_merge_stats, a, b))),
-            Pass(compare, lambda a, b: jax.tree.map(jnp.add, a, b)),
-        ]
-
-    def value(self, summary: Any, labels: Array, params: Scaling) -> tuple[Array, None]:
-        (p, q), sums = summary
-        return self.divergence.value(p, q, sums), None
-
-    def backward(self, g: Array, summary: Any, chunk: Chunk, params: Scaling) -> tuple[Array, Any]:
-        (a, b), ((p, q), sums) = self._logits(chunk, params), summary
-        dteacher, dstudent = self._ordered(*self.divergence.backward(g, a, b, p, q, sums))
-        assert chunk.teacher_logits is not None
-        dx, dparams = rescale_backward(dstudent, chunk.logits, params)
-        _, through_teacher = rescale_backward(dteacher, chunk.teacher_logits, params)
+    def backward(
+        self, g: Results, summary: _Comparison, tile: Tile, params: Scaling
+    ) -> tuple[Array, Scaling]:
+        (a, b), (p, q, sums) = self._logits(tile, params), summary
+        both = self.divergence.backward(g.losses, a, b, p, q, sums)
+        dteacher, dstudent = self._ordered(*both)
+        dx, dparams = rescale_backward(dstudent, tile.logits, params)
+        _, through_teacher = rescale_backward(dteacher, tile.fixed_logits, params)
         return dx, jax.tree.map(jnp.add, dparams, through_teacher)
 
-    def steepest(self, params: Scaling) -> Array | float:
+    def label_slope(self, params: Scaling) -> Array | float:
         return params.gain
 
 
@@ -89,6 +91,7 @@ def linear_distillation_loss(
     reduction: Reduction = "none",
     chunk_size: int | None = None,
     vocab_axis_name: AxisName = None,
+    logits_sharding: LogitsSharding = None,
 ) -> Array:
     """The divergence between a teacher's and a student's softmax, without holding their logits.
 
@@ -108,6 +111,7 @@ def linear_distillation_loss(
         reduction: As in `linear_cross_entropy`.
         chunk_size: As in `linear_cross_entropy`.
         vocab_axis_name: An axis of `shard_map` over which both kernels are split alike.
+        logits_sharding: As in `linear_cross_entropy`. It holds for both sets of logits.
 
     Examples:
         >>> student, teacher = jnp.zeros((4, 2)), jnp.array([[1.0, 0.0]])
@@ -115,27 +119,28 @@ def linear_distillation_loss(
         [0.1109]
     """
     op = "linear_distillation_loss"
-    p = check_projection(op, hidden, kernel)
-    teacher = check_projection(op, teacher_hidden, teacher_kernel, prefix="teacher_")
-    tokens = p.hidden.shape[:-1]
+    student = check_head(op, hidden, kernel)
+    teacher = check_head(op, teacher_hidden, teacher_kernel, prefix="teacher_")
+    tokens = student.hidden.shape[:-1]
     if teacher.hidden.shape[:-1] != tokens:
         raise ValueError(
             f"{op}: `teacher_hidden` must have the tokens of `hidden`, {tokens}, before its "
             f"features, got shape {teacher.hidden.shape}"
         )
-    if teacher.kernel.shape[1] != p.kernel.shape[1]:
+    if teacher.kernel.shape[1] != student.kernel.shape[1]:
         raise ValueError(
-            f"{op}: `teacher_kernel` must have the {p.kernel.shape[1]} classes of `kernel`, got "
-            f"shape {teacher.kernel.shape}"
+            f"{op}: `teacher_kernel` must have the {student.kernel.shape[1]} classes of "
+            f"`kernel`, got shape {teacher.kernel.shape}"
         )
-    return chunked(
+    results, _ = chunked(
         op,
         _Distillation(*_DIVERGENCES[check.option(op, "divergence", divergence, _DIVERGENCES)]),
-        p._replace(teacher_hidden=teacher.hidden, teacher_kernel=teacher.kernel),
-        check_scaling(op, temperature=temperature),
+        Operands(student, check_scaling(op, temperature=temperature), teacher),
         where=check.mask(op, where, tokens),
         weights=weights,
         reduction=reduction,
         chunk_size=chunk_size,
-        axis_name=vocabulary(op, p.kernel, vocab_axis_name)[1],
-    )[0]
+        axis=ClassAxis.named(op, vocab_axis_name),
+        logits_sharding=logits_sharding,
+    )
+    return results.losses

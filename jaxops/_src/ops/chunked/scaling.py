@@ -55,16 +55,16 @@ def _capped(x: Array, cap: Array | None) -> Array:
 def rescale(x: Array, scaling: Scaling) -> Array:
     """The scaled logits; -inf stays -inf."""
     x = _capped(x, scaling.softcap)
-    return x if scaling.temperature is None else times(x, scaling.gain)
+    return x if scaling.temperature is None else scale_logits(x, scaling.gain)
 
 
-def times(x: Array, factor: Array | float) -> Array:
+def scale_logits(x: Array, factor: Array | float) -> Array:
     """`x * factor`, where -inf stays -inf whatever the factor."""
     return jnp.where(x == -jnp.inf, x, _live(x) * factor)
 
 
-def times_backward(g: Array, x: Array, factor: Array | float) -> tuple[Array, Array]:
-    """The cotangents of the arguments of `times`."""
+def scale_logits_backward(g: Array, x: Array, factor: Array | float) -> tuple[Array, Array]:
+    """The cotangents of the arguments of `scale_logits`."""
     return g * factor, chain(g, _live(x)).sum()
 
 
@@ -72,7 +72,7 @@ def rescale_backward(g: Array, x: Array, scaling: Scaling) -> tuple[Array, Scali
     """The cotangents of the arguments of `rescale`."""
     dcap = dtemperature = None
     if scaling.temperature is not None:
-        g, dgain = times_backward(g, _capped(x, scaling.softcap), scaling.gain)
+        g, dgain = scale_logits_backward(g, _capped(x, scaling.softcap), scaling.gain)
         dtemperature = -dgain * scaling.gain**2
     if scaling.softcap is not None:
         u = _live(x) / scaling.softcap

@@ -13,16 +13,15 @@ from jaxops._src.numerics.exponentials import example_logits
 from jaxops._src.numerics.guarded import safe_div, safe_mul
 from jaxops._src.ops.losses.class_terms import (
     Factors,
-    Summary,
     Terms,
     check_factors,
     example_losses,
     logits_cotangent,
-    summarize,
     terms,
 )
 from jaxops._src.ops.losses.labels import index_labels, label_weights
 from jaxops._src.ops.losses.reduction import Reduction, check_reduction, reduce_losses
+from jaxops._src.ops.losses.summary import Summary, summarize
 
 
 def _class_vector(weights: Array | None, x: Array, axis: int) -> Array | None:

@@ -11,13 +11,12 @@ from jaxops._src.core.arrays import masked, with_rank
 from jaxops._src.core.dtypes import wide_type
 from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.numerics.exponentials import (
-    RULED_OUT,
     LogitStats,
-    clamped_gap,
+    entropy,
+    entropy_slope,
     example_logits,
+    gap_sum,
     logit_stats,
-    shifted,
-    shifted_exp,
 )
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.slices import Lazy, Slices
@@ -31,17 +30,15 @@ def _entropy_value(
 ) -> tuple[Array, tuple[LogitStats, Array]]:
     x = example_logits(x, where, axis)
     stats = logit_stats(x, (axis,))
-    gap = jnp.maximum(clamped_gap(x, stats.row_max), -RULED_OUT)
-    mean = (shifted_exp(x, stats.row_max) * gap).sum(axis, keepdims=True) * stats.inverse
-    return masked((stats.log_total - mean).squeeze(axis), where), (stats, mean)
+    gaps = gap_sum(x, stats.row_max, axis)
+    return masked(entropy(stats, gaps).squeeze(axis), where), (stats, gaps)
 
 
 def _entropy_backward(
     g: Array, saved: tuple[LogitStats, Array], x: Array, *, where: Array | None, axis: int
 ) -> tuple[Array]:
-    (stats, mean), x = saved, example_logits(x, where, axis)
     g = lax.expand_dims(masked(g, where), [axis])
-    return (chain(g, safe_mul(stats.probs(x), mean - shifted(x, stats.row_max))),)
+    return (chain(g, entropy_slope(example_logits(x, where, axis), *saved)),)
 
 
 _entropy = differentiable(_entropy_value, _entropy_backward)

@@ -1,0 +1,89 @@
+"""A `custom_vjp` that tells its rule which inputs are differentiated and which results are used."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops._src.core.dtypes import is_float
+
+#: The places, among an op's flattened inputs, of those that are differentiated.
+Live = tuple[int, ...]
+#: The name by which a `jax.checkpoint` can keep what such a rule saves.
+SAVED = "jaxops.saved"
+
+_Value = Callable[[Sequence[Any], Live], tuple[Any, Any]]
+_ABSENT = (0, 0, 0)
+
+# JAX stores one structure of residuals for each traced `custom_vjp`, even if that is differentiated
+# in several ways. So whatever differs between those ways is written in the shapes of empty arrays.
+
+
+def _packed(tree: Any) -> Any:
+    def pack(x: Array | None) -> Array:
+        return jnp.zeros(_ABSENT, bool) if x is None else checkpoint_name(x, SAVED)
+
+    return jax.tree.map(pack, tree, is_leaf=lambda x: x is None)
+
+
+def _unpacked(tree: Any) -> Any:
+    return jax.tree.map(lambda x: None if jnp.shape(x) == _ABSENT else x, tree)
+
+
+def _differentiated_as(fun: _Value, twin: _Value, live: Live) -> Callable[..., tuple[Any, Any]]:
+    """`fun`, with the derivatives of a function that has the same values."""
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+
+        def of_moving(moved: dict[int, Any]) -> Any:
+            return twin([moved.get(i, x) for i, x in enumerate(primals)], live)
+
+        return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+    joined = jax.custom_jvp(lambda *inputs: fun(inputs, live))
+    joined.defjvp(jvp, symbolic_zeros=True)
+    return joined
+
+
+def selective_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> Any:
+    """The op, as a function of its flattened inputs.
+
+    Args:
+        value: `(inputs, live) -> (y, saved)`. With `None` taken for a leaf, the structure of
+            `saved` must not depend on `live`.
+        followed: The same, in the form that higher derivatives differentiate. First derivatives
+            do not run it, because it would keep unused results from being pruned.
+        backward: `(g, saved, inputs, live) -> cotangents`, where `g` is `None` for unused results.
+    """
+
+    def forward(*marked: Any) -> tuple[Any, Any]:
+        inputs = [x and x.value for x in marked]
+        flags = [x is not None and x.perturbed and is_float(x.value) for x in marked]
+        live = tuple(i for i, flag in enumerate(flags) if flag)
+        y, saved = _differentiated_as(value, followed, live)(*inputs)
+        return y, (_packed(saved), inputs, [jnp.zeros((0, int(flag)), bool) for flag in flags])
+
+    def pull_back(kept: Any, g: Any) -> Any:
+        saved, inputs, flags = kept
+        g = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, g)
+        live = tuple(i for i, flag in enumerate(flags) if flag.shape[1])
+        return backward(g, _unpacked(saved), inputs, live)
+
+    op = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
+    op.defvjp(forward, pull_back, symbolic_zeros=True)
+    return op
+
+
+@jax.custom_jvp
+def is_differentiated(x: Array) -> Any:
+    """Whether `x` is, for code outside a rule. The compiler sees a constant."""
+    return jnp.zeros((), bool)
+
+
+is_differentiated.defjvp(lambda x, dx: (jnp.ones((), bool), np.zeros((), jax.dtypes.float0)))

@@ -1,0 +1,66 @@
+"""The results from all logits, with the matrix product left to JAX.
+
+When the lanes of a `vmap` share a kernel, a backward rule forms its gradient in every lane, and
+JAX sums them. JAX's own rule for the product sums as it multiplies.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core.arrays import masked
+from jaxops._src.core.rule import differentiable
+from jaxops._src.numerics import platform
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary
+from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile
+
+
+def _value(
+    tile: Tile, params: Params, *, where: Array | None, loss: ChunkLoss[Params, Summary]
+) -> tuple[tuple[Results, object], Summary]:
+    summary = loss.summarize(lambda summarize, merge: summarize(tile), params)
+    results = loss.value(summary, tile.labels, params)
+    return jax.tree.map(lambda x: masked(x, where, 0), results), summary
+
+
+def _backward(
+    g: Results,
+    summary: Summary,
+    tile: Tile,
+    params: Params,
+    *,
+    where: Array | None,
+    loss: ChunkLoss[Params, Summary],
+) -> tuple[Tile, Params]:
+    dx, dparams = loss.backward(jax.tree.map(lambda x: masked(x, where), g), summary, tile, params)
+    dx, none = platform.reread(dx), jax.tree.map(lambda _: None, tile)
+    columns = none.columns._replace(bias=None if tile.columns.bias is None else dx)
+    return none._replace(products=dx, columns=columns), dparams
+
+
+_of_tile = differentiable(_value, _backward, has_aux=True)
+
+
+def _filled(rows: Rows[None], fill: float) -> Rows[None]:
+    return rows._replace(hidden=jnp.where(jnp.isfinite(rows.hidden), rows.hidden, fill))
+
+
+@jax.custom_jvp
+def _tile(rows: Rows[None], columns: Columns) -> Tile:
+    """A token that is not finite gets NaN, which reaches the kernel only through a cotangent."""
+    return Tile.of(_filled(rows, jnp.nan), columns)
+
+
+@_tile.defjvp
+def _(
+    primals: tuple[Rows[None], Columns], tangents: tuple[Rows[None], Columns]
+) -> tuple[Tile, Tile]:
+    rows, columns = primals
+    return _tile(rows, columns), jax.jvp(Tile.of, (_filled(rows, 0), columns), tangents)[1]
+
+
+def at_once(
+    loss: ChunkLoss[Params, Summary], rows: Rows[None], columns: Columns, params: Params
+) -> tuple[Results, object]:
+    """The results of each token, and those without a gradient."""
+    return _of_tile(_tile(rows, columns), params, where=rows.where, loss=loss)

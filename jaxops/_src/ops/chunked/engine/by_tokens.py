@@ -1,0 +1,36 @@
+"""The walk that forms the gradients while it has each token's logits, over chunks of the tokens.
+
+The forward pass can do that if it knows the cotangents up to a factor: one for all tokens in a sum,
+or one for each if only `hidden` is learned. That takes as many matrix products as holding all
+logits would. Its price is the kernel's gradient in float32.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._src.core.arrays import masked
+from jaxops._src.ops.chunked.engine.loops import TokenChunks
+from jaxops._src.ops.chunked.engine.loss import Params, Results, Summary
+from jaxops._src.ops.chunked.engine.tile import Rows, Tile
+from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
+
+
+def gradients(walk: Walk[Params, Summary], g: Array) -> tuple[Summary, Cotangents[Params], Array]:
+    """The summary, the gradients under the cotangent `g` of the losses, and the unit of those."""
+    unit = jnp.ones_like(g, shape=()) if walk.plan.one_pass else walk.unit(Results(g))
+
+    def step(rows: Rows[Array]) -> tuple[Cotangents[Params], tuple[Summary, Array | None]]:
+        tile = Tile.of(rows, walk.columns)
+        if walk.plan.one_pass:
+            summary, slopes = walk.slopes(walk.exponentials(tile), rows.labels)
+            found: Cotangents[Params] = Cotangents(walk.multiply(rows.extra, slopes, rows))
+        else:
+            summary = walk.loss.summarize(walk.tiles(tile), walk.params)
+            found = walk.backward(Results(rows.extra), summary, tile, rows)
+        return found.with_hidden(None), (summary, found.head.hidden)
+
+    tokens = TokenChunks(walk.rows_with(g / unit), walk.plan.tokens, walk.plan.unrolled)
+    sums, by_token = tokens.add_up(step)
+    summary, dhidden = tokens.restore(by_token)
+    dhidden = None if dhidden is None else masked(dhidden, walk.rows.where)
+    return summary, sums.with_hidden(dhidden), unit

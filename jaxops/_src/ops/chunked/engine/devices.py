@@ -1,0 +1,276 @@
+"""Gives each device its own tokens and classes. No other part of the engine knows about meshes."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arrays import is_static, masked
+from jaxops._src.core.lanes import count_lanes
+from jaxops._src.core.sharding import AxisName, layout, vary_together
+from jaxops._src.numerics.guarded import safe_div
+from jaxops._src.ops.chunked.engine.loss import Head, Operands, Params, Part, Traits
+
+T = TypeVar("T")
+U = TypeVar("U")
+Tree = TypeVar("Tree")
+_Names = tuple[Hashable, ...]
+LogitsSharding = NamedSharding | PartitionSpec | None
+
+
+def _names(entry: object) -> _Names:
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+class ClassAxis(NamedTuple):
+    """The named axes along which devices hold equal, consecutive slices of the classes."""
+
+    names: _Names = ()
+
+    @classmethod
+    def named(cls, op: str, vocab_axis_name: AxisName) -> "ClassAxis":
+        """From what the user passed."""
+        return cls(_names(check.named_axis(op, "vocab_axis_name", vocab_axis_name)))
+
+    @property
+    def size(self) -> int:
+        """The number of slices."""
+        return lax.axis_size(self.names) if self.names else 1
+
+    @property
+    def _index(self) -> Array:
+        # In a backward pass, the name of a `vmap` is not known inside a tuple.
+        return lax.axis_index(self.names[0] if len(self.names) == 1 else self.names)
+
+    def classes(self, count: int) -> Array:
+        """The classes of this device, if each has `count`."""
+        own = jnp.arange(count, dtype=jnp.int32)
+        return own + self._index * count if self.names else own
+
+    def sum(self, tree: T) -> T:
+        """The sum over the devices."""
+        return lax.psum(tree, self.names) if self.names else tree
+
+    def merge(self, part: Part, merge: Callable[[Part, Part], Part]) -> Part:
+        """Merges the summaries of all devices."""
+        if not self.names:
+            return part
+        # A sum in which each device fills its own place is the gather that every transform accepts.
+        count, own = self.size, self._index
+        parts = self.sum(
+            jax.tree.map(lambda x: jnp.zeros_like(x, shape=(count, *x.shape)).at[own].set(x), part)
+        )
+        first, others = (jax.tree.map(operator.itemgetter(i), parts) for i in (0, slice(1, None)))
+        whole = lax.scan(lambda a, b: (merge(a, b), None), first, others, unroll=8)[0]
+        return jax.tree.map(lambda x, model: vary_together([x, model])[0], whole, part)
+
+    def balance(self, dhidden: Array, kernel: Array) -> Array:
+        """Another share of the same sum of gradients, which can be rounded before it is sent.
+
+        What all columns of a kernel have in common cancels only in that sum, and would leave its
+        rounding errors behind. So the devices add up their parts along that direction first.
+        """
+        if not self.names:
+            return dhidden
+
+        def or_zero(x: Array) -> Array:
+            return lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0))
+
+        common = self.sum(or_zero(kernel.mean(1, dtype=dhidden.dtype)))[None]
+        common = or_zero(safe_div(common, jnp.linalg.norm(common)))
+        part = or_zero((dhidden * common).sum(1, keepdims=True))
+        return dhidden + (self.on_first_device(self.sum(part)) - part) * common
+
+    def on_first_device(self, tree: T) -> T:
+        """The arrays on the first device, and zeros on the others.
+
+        What the cotangent of a replicated result means differs between `vmap` and the modes of
+        `shard_map`. So a rule answers on one device, and JAX transposes the sum that shares it.
+        """
+        if not self.names:
+            return tree
+        return jax.tree.map(lambda x: masked(x, self._index == 0, 0), tree)
+
+
+class Layout(NamedTuple):
+    """The axes of a mesh that split the logits. Along its other axes, devices repeat the work."""
+
+    mesh: Mesh | AbstractMesh
+    tokens: tuple[_Names, ...]
+    """Those of each leading axis of `hidden`."""
+    classes: _Names
+
+    @property
+    def token_names(self) -> _Names:
+        """All that split the tokens."""
+        return sum(self.tokens, ())
+
+
+def _mesh(op: str, arrays: Sequence[object], given: LogitsSharding) -> Mesh | AbstractMesh | None:
+    # A `jit` gets no devices from an array that it closes over, unless a `shard_map` names them.
+    placed = (x.sharding for x in arrays if isinstance(x, Array) and not isinstance(x, Tracer))
+    meshes = [
+        jax.sharding.get_abstract_mesh(),
+        *(each.mesh for each in placed if isinstance(each, NamedSharding)),
+        *(jax.typeof(x).sharding.mesh for x in arrays),
+    ]
+    seen = next((mesh for mesh in meshes if not mesh.empty), None)
+    if not isinstance(given, NamedSharding):
+        return seen
+    if seen is not None and seen.shape_tuple != given.mesh.shape_tuple:
+        raise ValueError(
+            f"{op}: `logits_sharding` must be on the mesh of the call, {dict(seen.shape)}, got one "
+            f"on {dict(given.mesh.shape)}"
+        )
+    return seen if seen is not None and seen.manual_axes else given.mesh
+
+
+def _given_axes(
+    op: str, given: object, mesh: Mesh | AbstractMesh | None, rank: int
+) -> list[_Names]:
+    spec = given.spec if isinstance(given, NamedSharding) else given
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(
+            f"{op}: `logits_sharding` must be a PartitionSpec, a NamedSharding or None, got "
+            f"{given!r:.60}"
+        )
+    axes = [_names(entry) for entry in spec]
+    if len(axes) > rank:
+        raise ValueError(
+            f"{op}: `logits_sharding` must have at most the {rank} axes of the logits, got {spec}"
+        )
+    named = sum(axes, ())
+    if named and mesh is None:
+        raise ValueError(
+            f"{op}: `logits_sharding` must be a NamedSharding where there is no mesh, from "
+            f"`jax.set_mesh` or in the arguments, got {spec}"
+        )
+    free = [] if mesh is None or mesh.manual_axes else list(mesh.axis_names)
+    if not set(named) <= set(free) or len(set(named)) < len(named):
+        raise ValueError(
+            f"{op}: `logits_sharding` must name axes of the mesh, each at most once and none under "
+            f"a `shard_map`; these are {free}, got {spec}"
+        )
+    return axes + [()] * (rank - len(axes))
+
+
+def _dividing(mesh: Mesh | AbstractMesh, names: Iterable[Hashable], length: int) -> _Names:
+    """Those of the names, each once, that split an axis, and together split it evenly."""
+    taken: _Names = ()
+    for name in dict.fromkeys(names):
+        parts = math.prod(mesh.shape[each] for each in (*taken, name))
+        if mesh.shape[name] > 1 and length % parts == 0 and not (is_static(length) and length == 0):
+            taken += (name,)
+    return taken
+
+
+def find_layout(
+    op: str, operands: Operands[Params], others: object, given: LogitsSharding, traits: Traits
+) -> Layout | None:
+    """How the logits are split, or `None` if the call is to run as on one device.
+
+    `logits_sharding` decides if it is given. Else the types of `hidden` and `kernel` tell the
+    explicit axes, and the automatic ones are taken to split the tokens.
+    """
+    hidden, kernel, _ = operands.head
+    mesh = _mesh(op, jax.tree.leaves((operands, others)), given)
+    if given is not None:
+        *tokens, classes = _given_axes(op, given, mesh, hidden.ndim)
+    elif mesh is not None:
+        # The lanes of a `vmap` are most likely the batch that those axes split.
+        guessed = mesh.auto_axes if count_lanes(hidden) == 1 else ()
+        tokens = [_names(entry) + guessed for entry in layout(hidden)[:-1]]
+        classes = sum(map(_names, reversed(layout(kernel))), ())
+    if mesh is None:
+        return None
+    if mesh.manual_axes:  # JAX cannot differentiate a `shard_map` inside another
+        return Layout(mesh, (), ()) if mesh.explicit_axes else None
+
+    used: list[_Names] = []
+    for names, length in zip(tokens, hidden.shape, strict=False):
+        used.append(_dividing(mesh, (x for x in names if x not in sum(used, ())), length))
+    if traits.reads_columns:  # every device takes all tokens, and some of the classes
+        used, classes = [()] * len(used), sum(used, ()) + classes
+    classes = _dividing(mesh, (x for x in classes if x not in sum(used, ())), kernel.shape[1])
+    return (
+        Layout(mesh, tuple(used), classes) if any(used) or classes or mesh.explicit_axes else None
+    )
+
+
+def _spec(axes: Sequence[_Names]) -> PartitionSpec:
+    return PartitionSpec(*(names or None for names in axes))
+
+
+def _has_lanes_on_an_axis(mesh: Mesh | AbstractMesh) -> bool:
+    """Whether a `vmap` maps over an explicit axis, which a `shard_map` then leaves explicit."""
+    left: list[Hashable] = []
+
+    @jax.shard_map(mesh=mesh, in_specs=(), out_specs=None)
+    def probe() -> None:
+        left.extend(jax.sharding.get_abstract_mesh().explicit_axes)
+
+    jax.eval_shape(probe)
+    return bool(left)
+
+
+def on_each_device(
+    fun: Callable[[Operands[Params], T, ClassAxis], tuple[Array | None, U]],
+    split: Layout,
+    operands: Operands[Params],
+    by_token: T,
+) -> tuple[Array | None, U]:
+    """Runs `fun(operands, by_token, axis) -> (a sum, results for each token)` on every device."""
+    mesh, tokens = split.mesh, split.token_names
+
+    def unsplit(operands: Operands[Params], by_token: T) -> tuple[Array | None, U]:
+        return fun(operands, by_token, ClassAxis())
+
+    def like_hidden(total: Array | None, results: U) -> tuple[Array | None, U]:
+        sharding = NamedSharding(mesh, PartitionSpec(*layout(operands.head.hidden)[:-1]))
+        return total, jax.reshard(results, sharding) if mesh.explicit_axes else results
+
+    if mesh.manual_axes:
+        return unsplit(*jax.reshard((operands, by_token), NamedSharding(mesh, PartitionSpec())))
+    if not (tokens or split.classes) or _has_lanes_on_an_axis(mesh):
+        # Loops that gather and slice have no one right explicit sharding.
+        whole = NamedSharding(mesh, PartitionSpec())
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            automatic = jax.sharding.auto_axes(unsplit, axes=mesh.explicit_axes, out_sharding=whole)
+            return like_hidden(*automatic(operands, by_token))
+
+    def specs(tree: Tree, *axes: _Names) -> Tree:
+        # The gradient of a `reduced` operand stays on the device that formed it.
+        return jax.tree.map(
+            lambda x: _spec(axes).update(reduced=jax.typeof(x).sharding.spec.reduced & {*tokens}),
+            tree,
+        )
+
+    def head_specs(head: Head) -> Head:
+        hidden, kernel, bias = head
+        classes = split.classes
+        return Head(specs(hidden, *split.tokens), specs(kernel, (), classes), specs(bias, classes))
+
+    def placed(x: Array, spec: PartitionSpec) -> Array:
+        axes = [tuple(x for x in _names(e) if x in mesh.explicit_axes) for e in spec.partitions]
+        return jax.reshard(x, NamedSharding(mesh, _spec(axes).update(reduced=spec.reduced)))
+
+    def local(operands: Operands[Params], by_token: T) -> tuple[Array | None, U]:
+        total, results = fun(operands, by_token, ClassAxis(split.classes))
+        return (lax.psum(total, tokens) if tokens and total is not None else total), results
+
+    operand_specs = operands.map_heads(head_specs)._replace(params=specs(operands.params))
+    args, in_specs = (operands, by_token), (operand_specs, specs(by_token, *split.tokens))
+    total, results = jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=(PartitionSpec(), _spec(split.tokens)),
+    )(*(jax.tree.map(placed, args, in_specs) if mesh.explicit_axes else args))
+    return like_hidden(total, results)

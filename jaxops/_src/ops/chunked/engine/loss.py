@@ -1,0 +1,121 @@
+"""What a chunked loss supplies, and what it is given.
+
+Whatever it finds for each token is a matrix with a row for each, and mostly with one column.
+"""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from jax import Array
+
+from jaxops._src.core.dtypes import DType, wide_type
+from jaxops._src.ops.chunked.engine.tile import Tile
+
+Params = TypeVar("Params")
+Summary = TypeVar("Summary")
+Part = TypeVar("Part")
+
+
+class Head(NamedTuple):
+    """The operands of `hidden @ kernel + bias`."""
+
+    hidden: Array
+    kernel: Array
+    bias: Array | None = None
+
+
+class Operands(NamedTuple, Generic[Params]):
+    """All the real numbers that a loss depends on."""
+
+    head: Head
+    params: Params
+    """A tree of the loss's own arrays."""
+    fixed: Head | None = None
+    """A second head over the same tokens and classes, which gets no gradient."""
+
+    def map_heads(self, fun: Callable[[Head], Head]) -> "Operands[Params]":
+        """The same, with `fun` of each head."""
+        return self._replace(head=fun(self.head), fixed=self.fixed and fun(self.fixed))
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of the logits, in which the products accumulate."""
+        heads = [self.head] if self.fixed is None else [self.head, self.fixed]
+        return wide_type(*(x for head in heads for x in (head.hidden, head.kernel)))
+
+
+class Results(NamedTuple):
+    """The results of each token that have a gradient, or their cotangents."""
+
+    losses: Array
+    others: tuple[Array | None, ...] = ()
+    """As cotangents, those of unused results are `None`."""
+
+
+class Traits(NamedTuple):
+    """What the plan must know of a loss."""
+
+    passes: int = 1
+    """How often it reads the logits to sum them up."""
+    reads_columns: bool = False
+    """Whether a tile must hold all tokens."""
+    exponential: bool = False
+    """Whether it is an `ExponentialLoss`."""
+
+
+class Tiles(Protocol):
+    """The tiles that together hold all classes of some tokens."""
+
+    def __call__(
+        self, summarize: Callable[[Tile], Part], merge: Callable[[Part, Part], Part]
+    ) -> Part:
+        """One pass: sums up each tile, and merges what they give."""
+
+
+class ChunkLoss(Protocol[Params, Summary]):
+    """A function of each token's logits. It is hashable."""
+
+    @property
+    def traits(self) -> Traits:
+        """See `Traits`."""
+
+    def summarize(self, tiles: Tiles, params: Params) -> Summary:
+        """A few numbers for each token, from which its results follow."""
+
+    def value(self, summary: Summary, labels: Array, params: Params) -> tuple[Results, object]:
+        """The results of each token, and a tree of those without a gradient."""
+
+    def backward(
+        self, g: Results, summary: Summary, tile: Tile, params: Params
+    ) -> tuple[Array, Params]:
+        """The cotangent of the tile's logits, and its share of those of `params`."""
+
+    def label_slope(self, params: Params) -> Array | float:
+        """The size of the slope by a label's logit when the label is very unlikely."""
+
+
+class Exponentials(NamedTuple, Generic[Summary]):
+    """What one pass over a tile's logits leaves."""
+
+    values: Array
+    """The slopes by the logits of all classes but the label, up to a factor for each token."""
+    summary: Summary
+    label_gain: Array
+    """The slope of whatever the loss does to the label's logit before its softmax."""
+    overflows: Array
+    """Whether the token needs the exact shift."""
+
+
+class ExponentialLoss(ChunkLoss[Params, Summary], Protocol):
+    """A loss whose slope, but for the label's, is a multiple of each logit's exponential."""
+
+    def exponentials(self, tile: Tile, params: Params, *, exact: bool) -> Exponentials[Summary]:
+        """Shifts each row by a guess at its maximum, or in one more pass by the exact one."""
+
+    def merge(self, a: Summary, b: Summary) -> Summary:
+        """The summary of two disjoint tiles."""
+
+    def factors(
+        self, own: Exponentials[Summary], whole: Summary, labels: Array, params: Params
+    ) -> tuple[Array, Array]:
+        """What multiplies a row of `own.values`, and the slope by the label's logit."""

@@ -1,0 +1,255 @@
+"""The logits of some tokens and classes, and the matrix products that take their cotangent back."""
+
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._src.core.arrays import masked
+from jaxops._src.core.dtypes import DType, float_type, wide_type
+from jaxops._src.numerics.guarded import safe_div
+
+Extra = TypeVar("Extra")
+_Axes = tuple[int, int]
+
+#: The largest sum of a row's exponentials. The rest of the range is for what multiplies them.
+LARGEST_SUM = 2.0**60
+
+
+class Rows(NamedTuple, Generic[Extra]):
+    """What there is for each token, in matrices with a row for each."""
+
+    hidden: Array
+    fixed_hidden: Array | None
+    labels: Array
+    where: Array | None
+    extra: Extra
+
+
+class Columns(NamedTuple):
+    """What there is for each class, in arrays whose last axis has an entry for each."""
+
+    kernel: Array
+    bias: Array | None
+    fixed_kernel: Array | None
+    fixed_bias: Array | None
+    classes: Array
+    """The number of each column's class. They are consecutive, except in a sample."""
+    own: Array | None
+    """Which columns count. The others are padding, or belong to another tile."""
+
+    def padded(self, multiple: int) -> "Columns":
+        """With as many more columns as make their number a multiple. They do not count."""
+        width = self.classes.size
+        extra = -width % multiple
+        if not extra:
+            return self
+        given = self if self.own is not None else self._replace(own=jnp.ones(width, bool))
+        wider = jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]), given)
+        return wider._replace(classes=self.classes[0] + jnp.arange(width + extra, dtype=jnp.int32))
+
+    def positions(self, labels: Array) -> Array:
+        """The column of each label, or -1 if it has none here."""
+        index = jnp.clip(labels, -1, jnp.iinfo(jnp.int32).max).astype(jnp.int32) - self.classes[0]
+        inside = (index >= 0) & (index < self.classes.size)
+        if self.own is not None:
+            inside &= self.own[jnp.where(inside, index, 0)]
+        return jnp.where(inside, index, -1)
+
+
+def _plain_product(a: Array, b: Array, axes: _Axes, dtype: DType) -> Array:
+    shared = float_type(a, b)
+    return jnp.tensordot(a.astype(shared), b.astype(shared), axes, preferred_element_type=dtype)
+
+
+# A product inside a `custom_jvp` is hidden from policies such as `dots_saveable`, which would
+# keep it for every tile.
+product = jax.custom_jvp(_plain_product, nondiff_argnums=(2, 3))
+
+
+@partial(product.defjvp, symbolic_zeros=True)
+def _(
+    axes: _Axes, dtype: DType, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (a, b), (da, db) = primals, tangents
+    pairs = [pair for pair in ((da, b), (a, db)) if all(isinstance(x, Array) for x in pair)]
+    parts = [_plain_product(*pair, axes, dtype) for pair in pairs]
+    return product(a, b, axes, dtype), sum(parts[1:], parts[0])
+
+
+class Tile(NamedTuple):
+    """The logits of some tokens and classes. A loss reads them, the labels and the classes."""
+
+    products: Array
+    fixed_products: Array | None
+    columns: Columns
+    labels: Array
+    """Each token's label, counted over all classes, in a matrix of one column."""
+
+    @classmethod
+    def of(cls, rows: Rows[Extra], columns: Columns) -> "Tile":
+        """Multiplies the operands, in float32 at least. A masked token has a state of zeros."""
+        dtype = wide_type(rows.hidden, rows.fixed_hidden, columns.kernel, columns.fixed_kernel)
+
+        def project(hidden: Array, kernel: Array) -> Array:
+            return product(masked(hidden, rows.where), kernel, (1, 0), dtype)
+
+        fixed = jax.tree.map(project, rows.fixed_hidden, columns.fixed_kernel)
+        return cls(project(rows.hidden, columns.kernel), fixed, columns, rows.labels)
+
+    def _logits(self, products: Array, bias: Array | None) -> Array:
+        x = products if bias is None else products + bias.astype(products.dtype)[None]
+        return masked(x, self.columns.own, -jnp.inf)
+
+    # The logits are formed where they are read, so that a branch which reads them does not make
+    # the compiler store them beside the products.
+
+    @property
+    def logits(self) -> Array:
+        """`hidden @ kernel + bias`, or -inf in a column that does not count."""
+        return self._logits(self.products, self.columns.bias)
+
+    @property
+    def fixed_logits(self) -> Array:
+        """The same for the second head, which has no gradient."""
+        assert self.fixed_products is not None
+        return self._logits(self.fixed_products, self.columns.fixed_bias)
+
+    @property
+    def classes(self) -> Array:
+        """The class of each column."""
+        return self.columns.classes
+
+    @property
+    def positions(self) -> Array:
+        """The column of each token's label, or -1."""
+        return self.columns.positions(self.labels)
+
+    # These two pick from the products, so that they cost no pass over the logits.
+
+    @property
+    def label_logits(self) -> Array:
+        """The logit of each token's label, or -inf if it is not in this tile."""
+        index, bias = jnp.maximum(self.positions, 0), self.columns.bias
+        x = jnp.take_along_axis(self.products, index, 1, mode="promise_in_bounds")
+        x = x if bias is None else x + bias[index].astype(x.dtype)
+        return masked(x, self.positions >= 0, -jnp.inf)
+
+    def sample(self, count: int) -> "Tile":
+        """At most `count` of the columns, evenly spread."""
+        stride = -(-self.classes.size // count)
+        thinned = partial(lax.slice_in_dim, start_index=0, limit_index=None, stride=stride, axis=-1)
+        return jax.tree.map(thinned, self)  # the labels keep their one column
+
+
+class Factors(NamedTuple):
+    """What turns rounded exponentials into the cotangent of their logits, for each token."""
+
+    scale: Array
+    """It multiplies the row. A product takes it on its small side, which saves a pass."""
+    positions: Array
+    entry: Array
+    """The label's entry in the matrix, which is the largest."""
+    rounding: Array
+    """What that entry lacks of its exact value."""
+
+
+class Cotangent(NamedTuple):
+    """The cotangent of a tile's logits: a matrix, whose rows may still need their factors."""
+
+    matrix: Array
+    factors: Factors | None = None
+
+    @classmethod
+    def of_exponentials(
+        cls, values: Array, scale: Array, at_label: Array, positions: Array
+    ) -> "Cotangent":
+        """`scale·values`, but for `at_label` in each label's place. The values are bfloat16."""
+        # The label's entry is its quotient by the scale. A scale that is too small for that is
+        # raised to one at which the other entries are still negligible.
+        least = jnp.abs(lax.stop_gradient(at_label)) * (2.0**-20 / LARGEST_SUM)
+        scale += jnp.where(jnp.abs(scale) < least / 2, least, 0)
+        exact = safe_div(at_label, scale)
+        exact = jnp.where((positions >= 0) & jnp.isfinite(exact), exact, 0)  # the scale has the NaN
+        entry = lax.reduce_precision(exact, 8, 7)
+        matrix = values.at[jnp.arange(len(values)), positions[:, 0]].set(
+            entry[:, 0].astype(values.dtype), mode="drop", wrap_negative_indices=False
+        )
+        return cls(matrix, Factors(scale, positions, entry, exact - entry))
+
+
+class Gradients(NamedTuple):
+    """The cotangents of a head. Each is `None` unless it was asked for."""
+
+    hidden: Array | None = None
+    kernel: Array | None = None
+    bias: Array | None = None
+
+
+class Learned(NamedTuple):
+    """Which operands get a gradient."""
+
+    hidden: bool
+    kernel: bool
+    bias: bool
+    params: bool
+
+
+def _zero_unused(x: Array, idle: Array) -> Array:
+    """Hidden states or their cotangent. A token without a cotangent must not spread a NaN."""
+    return jnp.where(idle & ~jnp.isfinite(x), 0, x)
+
+
+def backward(
+    cotangent: Cotangent,
+    rows: Rows[Extra],
+    kernel: Array,
+    *,
+    idle: Array,
+    learned: Learned,
+    narrow: bool,
+    kernel_dtype: DType | None = None,
+) -> Gradients:
+    """A tile's share of the gradients.
+
+    Args:
+        cotangent: That of the tile's logits.
+        rows: The tile's tokens.
+        kernel: The tile's columns of the kernel.
+        idle: The tokens that have no cotangent.
+        learned: The gradients to form.
+        narrow: Whether the products take the cotangent in bfloat16.
+        kernel_dtype: The dtype of the kernel's gradient, if nothing is added to it later. By
+            default all are as wide as the logits.
+    """
+    (matrix, factors), dtype = cotangent, wide_type(cotangent.matrix)
+    operand = matrix.astype(jnp.bfloat16) if narrow else matrix
+    hidden = _zero_unused(masked(rows.hidden, rows.where), idle)
+    dhidden, by_token = product(operand, kernel, (1, 1), dtype), matrix.astype(dtype)
+    if factors is not None:
+        # The rounding of the label's entry is too large to ignore. For `hidden` it is added back,
+        # as the entry has to cancel whatever all classes share. For the others the row is scaled
+        # to make up for it, which moves the error to the entries that weigh less.
+        scale, positions, entry, rounding = factors
+        at_label = kernel.T[jnp.maximum(positions[:, 0], 0)].astype(dtype)
+        dhidden = scale * (dhidden + rounding * at_label)
+        scale *= 1 + lax.stop_gradient(safe_div(rounding, entry))
+        hidden, by_token = (scale * hidden.astype(dtype)).astype(operand.dtype), scale * by_token
+    return Gradients(
+        _zero_unused(dhidden, idle) if learned.hidden else None,
+        product(hidden, operand, (0, 0), kernel_dtype or dtype) if learned.kernel else None,
+        by_token.sum(0) if learned.bias else None,
+    )
+
+
+def rounding_unit(g: list[Array], label_slope: Array | float) -> Array:
+    """A number in [0.5, 1) to divide cotangents by before they are rounded to bfloat16.
+
+    Most labels' logits get nearly the same cotangent, so their rounding errors, of up to 0.4%,
+    would not average out. The division makes that cotangent a power of two.
+    """
+    largest = jnp.stack([jnp.abs(x).max(initial=0) for x in g]).max()
+    unit = jnp.abs(jnp.frexp(lax.stop_gradient(largest * label_slope))[0])
+    return jnp.where((unit >= 0.5) & (unit < 1), unit, 0.5)

@@ -1,0 +1,24 @@
+"""Checks the output layers that users pass."""
+
+from jaxops._src.core import arguments as check
+from jaxops._src.core.arguments import ArrayLike
+from jaxops._src.ops.chunked.engine.loss import Head
+
+
+def check_head(
+    op: str, hidden: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None = None, prefix: str = ""
+) -> Head:
+    """A head, from the arguments whose names begin with `prefix`."""
+    h, w = check.real(op, f"{prefix}hidden", hidden), check.real(op, f"{prefix}kernel", kernel)
+    if not check.shape_of(h):
+        raise ValueError(f"{op}: `{prefix}hidden` must have shape (..., features), got ()")
+    if len(check.shape_of(w)) != 2 or w.shape[0] != h.shape[-1] or w.shape[1] == 0:
+        hint = "; transpose it" if check.shape_of(w)[1:] == h.shape[-1:] else ""
+        raise ValueError(
+            f"{op}: `{prefix}kernel` must have shape ({h.shape[-1]}, vocabulary) for "
+            f"`{prefix}hidden` of shape {h.shape}, got {check.shape_of(w)}{hint}"
+        )
+    if bias is None:
+        return Head(h, w)
+    meaning = "one offset for each class"
+    return Head(h, w, check.parameter(op, f"{prefix}bias", bias, w.shape[1:], meaning))

@@ -1,0 +1,333 @@
+"""Every form of a walk, on one device and on several, in each platform's settings."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from benchmarks.race import relative_error
+from benchmarks.table import cotangent, distillation, linear_loss, token_stats
+from jaxops import linear_cross_entropy
+from jaxops._src.ops.chunked.engine import plan, rule
+from jaxops._src.ops.chunked.engine.loss import Traits
+from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form
+from jaxops._src.ops.chunked.engine.tile import Learned
+from tests.helpers import close, equal, f64, inf, mesh, nan, normal, pull, run, run_in_float64
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+SUMMARY, GRADIENTS, KEPT = Form
+BOTH, HIDDEN, NONE = (Learned(i < 2, i < 1, False, False) for i in range(3))
+SMALL, LARGE = (16_384, 896, 151_936), (8192, 4096, 128_256)
+
+
+def _call(sizes, learned=BOTH, **changes):
+    usual = {"lanes": 1, "traits": Traits(exponential=True), "reduced": True, "masked": False}
+    usual |= {"in_backward": False, "chunk_size": None, "kernel_itemsize": 2, "bfloat16": True}
+    return Call(*sizes, learned=learned, **(usual | changes))
+
+
+@pytest.mark.parametrize(
+    ("call", "on_cpu", "on_accelerator"),
+    [
+        (_call(SMALL), GRADIENTS, GRADIENTS),
+        (_call(SMALL, reduced=False), SUMMARY, SUMMARY),
+        (_call(SMALL, HIDDEN, reduced=False), SUMMARY, GRADIENTS),
+        (_call(SMALL, NONE), SUMMARY, SUMMARY),
+        (_call(LARGE), GRADIENTS, KEPT),
+        (_call(LARGE, reduced=False), SUMMARY, KEPT),
+        (_call((3 * 4096, 4096, 128_256)), GRADIENTS, KEPT),
+        (_call((3 * 4096 + 1, 4096, 128_256)), GRADIENTS, GRADIENTS),
+        (_call(LARGE, HIDDEN), GRADIENTS, GRADIENTS),
+        (_call(LARGE, chunk_size=8192), GRADIENTS, GRADIENTS),
+        (_call(LARGE, bfloat16=False, reduced=False), SUMMARY, SUMMARY),
+        (_call(LARGE, in_backward=True), SUMMARY, SUMMARY),
+    ],
+)
+def test_the_plan_is_that_of_the_manual(call, on_cpu, on_accelerator):
+    assert [plan.choose(call, on).form for on in (CPU, ACCELERATOR)] == [on_cpu, on_accelerator]
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 300, 1000])
+@pytest.mark.parametrize("learned", [BOTH, HIDDEN, NONE])
+def test_chunk_size_is_a_bound(chunk_size, learned):
+    for tokens, reduced, on in np.ndindex(3, 2, 2):
+        sizes = ((8, 1024, 16_384)[tokens], 4096, 50_257)
+        call = _call(sizes, learned, reduced=bool(reduced), chunk_size=chunk_size, lanes=4)
+        found = plan.choose(call, (CPU, ACCELERATOR)[on])
+        assert min(found.tokens or sizes[0], found.classes or sizes[2]) <= chunk_size
+        assert found.form is not KEPT
+
+
+@pytest.fixture
+def settings(request, monkeypatch):
+    """Gives every platform the named one's settings, in tiny chunks. Yields the forms chosen."""
+    on = {"cpu": CPU, "accelerator": ACCELERATOR}[getattr(request, "param", "accelerator")]
+    on, forms = on._replace(fewest_tokens=45, tokens=45, most_tokens=45, logits=1), []
+
+    def choose(call, _):
+        found = plan.choose(call, on)
+        forms.append(found.form)
+        return found
+
+    monkeypatch.setattr(rule, "choose", choose)
+    monkeypatch.setattr(plan, "_SMALL", 1)
+    monkeypatch.setattr(plan, "_FEWEST_CLASSES", 48)
+    jax.clear_caches()
+    with jax.default_matmul_precision(None):
+        yield forms
+    jax.clear_caches()
+
+
+#: The tokens on a device, the reduction, whether the kernel learns, and each platform's form.
+WALKS = {
+    "sum of many": (416, "mean", True, {"cpu": GRADIENTS, "accelerator": GRADIENTS}),
+    "each of many": (416, "none", True, {"cpu": SUMMARY, "accelerator": SUMMARY}),
+    "sum of few": (208, "mean", True, {"cpu": SUMMARY, "accelerator": KEPT}),
+    "each of few": (208, "none", True, {"cpu": SUMMARY, "accelerator": KEPT}),
+    "each, frozen": (208, "none", False, {"cpu": SUMMARY, "accelerator": GRADIENTS}),
+}
+FEATURES, CLASSES = 128, 202  # which no chunk divides, and which an accelerator pads
+
+
+def _half(rng, tokens, classes=CLASSES):
+    hidden, kernel = normal(rng, tokens, FEATURES), normal(rng, FEATURES, classes) / 12
+    return jnp.bfloat16(hidden), jnp.bfloat16(kernel), rng.integers(classes, size=tokens)
+
+
+def _assert_accurate(found, exact):
+    close(found[0], exact[0], 2e-6, 0)
+    assert relative_error(found[1:], exact[1:]) < 3e-3
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("walk", WALKS)
+@pytest.mark.parametrize("settings", ["cpu", "accelerator"], indirect=True)
+def test_each_form_is_accurate_under_a_mask(rng, request, settings, walk, devices):
+    tokens, reduction, learns, forms = WALKS[walk]
+    hidden, kernel, labels = _half(rng, tokens * (1 if devices == 1 else 2))
+    bias, weights = normal(rng, CLASSES), np.float32(rng.uniform(0.5, 2, len(labels)))
+    split = None if devices == 1 else NamedSharding(mesh(data=2, model=2), P("data", "model"))
+    options = {"softcap": 5.0, "z_loss": 0.01}
+
+    def ours(where, hidden, kernel, bias):
+        given = {"where": where, "weights": weights, "reduction": reduction, "bias": bias}
+        hidden, junk = jnp.where(where[:, None], hidden, nan), jnp.where(where, labels, -7)
+        return linear_cross_entropy(hidden, kernel, junk, **given, **options, logits_sharding=split)
+
+    def stock(where, hidden, kernel, bias):
+        losses = where * weights * linear_loss(hidden, kernel, labels, bias, **options)
+        return losses if reduction == "none" else losses.sum() / (where * weights).sum()
+
+    def both(fun, where, *args):
+        count = 3 if learns else 1
+        return pull(lambda *learned: fun(where, *learned, *args[count:]), *args[:count])
+
+    step, exact = (jax.jit(partial(both, fun)) for fun in (ours, stock))
+    for share in (0.2, 0.45, 1):  # each has a product of its own in the kept form
+        where = rng.permutation(len(labels)) < share * len(labels)
+        found = step(where, hidden, kernel, bias)
+        with jax.enable_x64(True):
+            expected = jax.tree.map(f64, exact(where, *map(f64, (hidden, kernel, bias))))
+        _assert_accurate(found, expected)
+    assert settings[-1] is forms[request.node.callspec.params["settings"]]
+
+
+ONE_PASS = pytest.mark.parametrize("walk", ["sum of many", "each of few", "each, frozen"])
+
+
+def _stepper(walk, labels, **options):
+    """Our step and stock's on `(hidden, kernel, bias)`. The bias does not learn."""
+    _, reduction, learns, _ = WALKS[walk]
+
+    def step(fun, hidden, kernel, bias):
+        if learns:
+            return pull(lambda *args: fun(*args, labels, bias=bias), hidden, kernel)
+        return pull(lambda hidden: fun(hidden, kernel, labels, bias=bias), hidden)
+
+    def stock(*args, bias):
+        return getattr(jnp, "mean" if reduction == "mean" else "asarray")(linear_loss(*args, bias))
+
+    def exact(*args):
+        with jax.enable_x64(True):
+            return jax.tree.map(f64, jax.jit(partial(step, stock))(*map(f64, args)))
+
+    ours = partial(linear_cross_entropy, reduction=reduction, **options)
+    return jax.jit(partial(step, ours)), exact
+
+
+@ONE_PASS
+@pytest.mark.parametrize("devices", [1, 2])
+def test_one_pass_survives_logits_far_from_its_guess(rng, settings, walk, devices):
+    hidden, kernel, labels = _half(rng, WALKS[walk][0], 2 * CLASSES)
+    split = None if devices == 1 else NamedSharding(mesh(model=2), P(None, "model"))
+    ours, exact = _stepper(walk, labels, logits_sharding=split)
+    evaluate = jax.jit(lambda bias: linear_cross_entropy(hidden, kernel, labels, bias=bias))
+    for height in (30, 60, 100, 1e4):
+        bias = np.zeros(2 * CLASSES, np.float32)
+        bias[[1, 3]] = height, height - 1  # neither is among the logits that the guess reads
+        found, expected = ours(hidden, kernel, bias), exact(hidden, kernel, bias)
+        close(found[0], expected[0], 2e-6, 1e-7 * height)
+        assert relative_error(found[1:], expected[1:]) < 3e-3
+        losses = run_in_float64(lambda *x: linear_loss(*x[:2], labels, x[2]), hidden, kernel, bias)
+        close(evaluate(bias), losses[0], 2e-6, 1e-7 * height)
+
+
+@ONE_PASS
+@pytest.mark.parametrize("devices", [1, 4])
+def test_what_all_classes_share_cancels(rng, settings, walk, devices):
+    hidden, kernel, labels = _half(rng, WALKS[walk][0], 4096)
+    split = None if devices == 1 else NamedSharding(mesh(model=4), P(None, "model"))
+    ours, exact = _stepper(walk, labels, logits_sharding=split)
+    shared = hidden, kernel + jnp.bfloat16(normal(rng, FEATURES, 1)), np.zeros(4096, np.float32)
+    _assert_accurate(ours(*shared), exact(*shared))
+
+
+@ONE_PASS
+def test_one_pass_keeps_small_losses(rng, settings, walk):
+    hidden, kernel, labels = _half(rng, WALKS[walk][0], 4096)
+    ours, exact = _stepper(walk, 0 * labels)
+    confident = hidden, kernel, np.float32(25 * (np.arange(4096) == 0))
+    found, expected = ours(*confident), exact(*confident)
+    assert expected[0].max() < 1e-5
+    close(found[0], expected[0], 1e-5, 0)
+    assert relative_error(found[1:], expected[1:]) < 3e-3
+
+
+@pytest.mark.parametrize("walk", ["sum of many", "sum of few"])
+def test_a_kernel_of_zeros_rounds_every_label_alike(rng, settings, walk):
+    hidden, kernel, labels = _half(rng, WALKS[walk][0], 258)  # bfloat16 has no 257
+    ours, exact = _stepper(walk, labels)
+    args = hidden, 0 * kernel, np.zeros(258, np.float32)
+    assert relative_error(ours(*args)[2], [exact(*args)[2]]) < 3e-3
+
+
+@ONE_PASS
+def test_one_pass_at_the_edges(rng, settings, walk):
+    tokens, reduction, learns, _ = WALKS[walk]
+    hidden, kernel, labels = _half(rng, tokens)
+    bias = np.where(np.arange(CLASSES) % 2 == 0, -inf, 0).astype(np.float32)
+
+    @jax.jit
+    def step(hidden, labels, weights, bias):
+        def loss(hidden, learned):
+            options = {"bias": bias, "weights": weights, "reduction": reduction}
+            return linear_cross_entropy(hidden, learned if learns else kernel, labels, **options)
+
+        return pull(loss, hidden, kernel)[1:]
+
+    labels, unused = labels | 1, np.float32(np.arange(tokens) > 0)
+    expected = step(hidden, labels, unused, bias)
+    assert all(np.isfinite(f64(x)).all() for x in expected)
+    equal(expected[1][:, ::2], np.zeros((FEATURES, CLASSES // 2)))
+    for spoiled in ((hidden.at[0].set(nan), labels), (hidden, np.r_[CLASSES, labels[1:]])):
+        found = step(*spoiled, unused, bias)
+        # A chunk that runs again rounds its exponentials differently.
+        assert relative_error(found[: 1 + learns], list(map(f64, expected[: 1 + learns]))) < 5e-3
+        dhidden, dkernel = map(f64, step(*spoiled, 1 + unused, bias))
+        assert np.isnan(dhidden).any(1).tolist() == (unused == 0).tolist()
+        assert np.isnan(dkernel[:, 1::2]).all() == learns
+    for gradient in step(hidden, labels, unused, np.full_like(bias, -inf)):
+        equal(gradient, np.zeros(gradient.shape))
+
+
+@pytest.mark.parametrize("fields", [[0], [1], [0, 1, 2]], ids=["log_prob", "entropy", "all"])
+@pytest.mark.parametrize("learns", [True, False])
+def test_statistics_make_logits_again_only_beyond_log_prob(rng, settings, fields, learns):
+    hidden, kernel, labels = _half(rng, 208)
+
+    def mixed(fun, hidden, learned):
+        stats = fun(
+            hidden, learned if learns else kernel.astype(hidden.dtype), labels, temperature=0.7
+        )
+        return sum(stats[i] for i in fields)
+
+    found = run(partial(mixed, jaxops.linear_token_stats), hidden, kernel)
+    assert settings[-1] is ((KEPT if learns else GRADIENTS) if fields == [0] else SUMMARY)
+    exact = run_in_float64(partial(mixed, token_stats), hidden, kernel)
+    close(found[0], exact[0], 1e-5, 1e-5)
+    assert relative_error(found[1 : 2 + learns], exact[1 : 2 + learns]) < 3e-3
+
+
+def test_a_frozen_student_forms_its_gradient_for_each_token(rng, settings):
+    (hidden, kernel, _), teacher = _half(rng, 208), _half(rng, 208)[:2]
+    found = run(lambda x: jaxops.linear_distillation_loss(x, kernel, *teacher), hidden)
+    assert settings[-1] is GRADIENTS
+    exact = run_in_float64(partial(distillation, "kl"), hidden, kernel, *teacher)
+    close(found[0], exact[0], 1e-5, 0)
+    assert relative_error(found[1], [exact[1]]) < 3e-3
+
+
+@ONE_PASS
+@pytest.mark.parametrize("transform", ["vmap", "second", "forward"])
+def test_one_pass_composes_with_transforms(rng, settings, walk, transform):
+    tokens, reduction, learns, _ = WALKS[walk]
+    hidden, kernel, labels = _half(rng, tokens + 8)
+    direction = _half(rng, tokens + 8)[:2]
+
+    def transformed(fun, hidden, kernel):
+        def loss(*args):
+            y = fun(*args)
+            return (y * y * cotangent(y)).sum()
+
+        gradient = jax.grad(loss, (0, 1) if learns else (0,))
+        if transform == "vmap":
+            return jax.vmap(gradient, (0, None))(jnp.stack([hidden, -hidden]), kernel)
+        along = tuple(x.astype(hidden.dtype) for x in direction)
+        if transform == "forward":
+            return jax.jvp(jaxops.forward_mode(fun), (hidden, kernel), along)[1]
+        return jax.grad(lambda *x: jnp.vdot(gradient(*x)[0], along[0]), (0, 1))(hidden, kernel)
+
+    def stock(*args):
+        losses = linear_loss(*args, labels)
+        return losses.mean() if reduction == "mean" else losses
+
+    ours = partial(linear_cross_entropy, labels=labels, reduction=reduction)
+    found = jax.jit(partial(transformed, ours))(hidden, kernel)
+    with jax.enable_x64(True):
+        exact = jax.tree.leaves(jax.jit(partial(transformed, stock))(f64(hidden), f64(kernel)))
+        exact = list(map(f64, exact))
+    # Other derivatives than the first gradient round to bfloat16 several times more.
+    assert relative_error(found, exact) < (3e-3 if transform == "vmap" else 2e-2)
+
+
+def test_one_call_may_be_differentiated_in_several_ways(rng):
+    hidden, kernel, labels = normal(rng, 12, 3), normal(rng, 3, 7), rng.integers(7, size=12)
+
+    def both(loss, hidden, learned):
+        return loss(hidden, learned) * loss(hidden, jax.lax.stop_gradient(learned)) + loss(
+            jax.lax.stop_gradient(hidden), learned
+        )
+
+    ours = jax.jit(partial(linear_cross_entropy, labels=labels, reduction="mean"))
+    expected = run(partial(both, lambda *x: linear_loss(*x, labels).mean()), hidden, kernel)
+    close(run(partial(both, ours), hidden, kernel), expected)
+
+
+def test_the_precision_of_the_call_holds_for_its_backward_pass(rng, settings):
+    hidden, kernel, labels = _half(rng, 208)
+    exact = jax.default_matmul_precision("highest")(partial(linear_cross_entropy, labels=labels))
+    run(exact, hidden, kernel)
+    assert set(settings) == {SUMMARY}
+
+
+def test_unrolled_loops(rng, monkeypatch):
+    monkeypatch.setattr(
+        plan, "_is_worth_unrolling", lambda call, plan: not call.masked or plan.classes
+    )
+    hidden, table, labels = normal(rng, 23, 4), normal(rng, 19, 4), rng.integers(19, size=23)
+    for reduction, where in (("sum", None), ("none", labels > 5)):
+
+        def ours(hidden, table, reduction=reduction, where=where):
+            options = {"reduction": reduction, "where": where, "chunk_size": 6}
+            return linear_cross_entropy(hidden, table.T, labels, **options).sum()
+
+        def stock(hidden, table, where=where):
+            return linear_loss(hidden, table.T, labels).sum(where=where)
+
+        close(run(ours, hidden, table), run(stock, hidden, table), 1e-4, 1e-5)

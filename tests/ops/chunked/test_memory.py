@@ -1,0 +1,87 @@
+"""The temporaries of the chunked losses, as the compiler of the default device counts them."""
+
+from functools import partial
+
+import jax
+import pytest
+
+from benchmarks.chunked import CHUNKED, Sizes
+from benchmarks.memory import SETTINGS
+from jaxops import linear_cross_entropy
+from tests.helpers import close, on_cpu, run, temporaries, workspace
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+UNMASKED = [case for case in CHUNKED if "masked" not in case.name and "js" not in case.name]
+OVER_A_KERNEL = [case for case in UNMASKED if "contrastive" not in case.name]
+MEAN = partial(linear_cross_entropy, reduction="mean")
+
+
+def _bytes(case, setting, sizes):
+    return [SETTINGS[setting](fun, case, sizes) for fun in (case.ours, case.stock)]
+
+
+@pytest.mark.parametrize("case", UNMASKED, ids=lambda case: case.name)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_never_more_memory_than_stock(case, setting, request):
+    old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
+    if "vmap" in setting and "cross_entropy" in case.name and old_cpu:
+        reason = "XLA makes the cotangent twice, once transposed: 1.5 times stock's memory"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    sizes = Sizes(16_384, 128, 0) if "contrastive" in case.name else Sizes(4096, 2048, 128_256)
+    ours, stock = _bytes(case, setting, sizes)
+    # Under `vmap` all logits are taken at once. That keeps a copy of the hidden states without
+    # their NaNs, and a few numbers for each token.
+    extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0
+    if "vmap" in setting and "distillation" in case.name and not on_cpu():
+        extra += stock  # XLA:GPU holds both sets of logits, and two cotangents
+    assert ours <= stock + extra + workspace()
+
+
+@pytest.mark.parametrize("case", OVER_A_KERNEL, ids=lambda case: case.name)
+def test_a_few_tokens_take_their_logits_whole(case, rng):
+    ours, stock = _bytes(case, "plainly", Sizes(32, 2048, 128_256))
+    assert ours <= stock + 4 * 32 * (2048 + 32) + workspace()
+    args = case.inputs(rng, Sizes(3, 32, 11))
+    ours, stock = (
+        run(lambda *x, f=f: f(*x, *args[2:]), *args[:2]) for f in (case.ours, case.stock)
+    )
+    close(ours, stock, 1e-4, 2e-5)
+
+
+@pytest.mark.parametrize("case", UNMASKED, ids=lambda case: case.name)
+def test_memory_grows_with_the_sum_of_the_sizes(case):
+    # An accelerator's tiles are larger, and reach their full size later.
+    tokens, classes = (8192, 32_768) if on_cpu() else (32_768, 131_072)
+    base, stock = _bytes(case, "plainly", Sizes(tokens, 32, classes))
+    assert base < stock / 5
+    assert SETTINGS["plainly"](case.ours, case, Sizes(10 * tokens, 32, 10 * classes)) < 11 * base
+
+
+def _shapes(tokens, features, classes, *, table=False):
+    kernel = (classes, features) if table else (features, classes)
+    shapes = ((tokens, features), "float32"), (kernel, "float32"), ((tokens,), "int32")
+    return [jax.ShapeDtypeStruct(*x) for x in shapes]
+
+
+@pytest.mark.parametrize("tokens", [1024, 4096])
+def test_a_transposed_table_is_not_copied(tokens):
+    gradient = jax.grad(lambda hidden, table, labels: MEAN(hidden, table.T, labels))
+    needed = temporaries(gradient, *_shapes(tokens, 2048, 65_536, table=True))
+    assert needed < 4 * 2048 * 65_536 * (1 / 3 if on_cpu() else 2 / 3)
+
+
+def test_a_frozen_head_under_checkpoint_forms_no_gradient_of_the_kernel():
+    step = jax.value_and_grad(jax.checkpoint(MEAN))
+    logits = 4 * 4096 * 32_768
+    assert temporaries(step, *_shapes(4096, 256, 32_768)) < logits / (10 if on_cpu() else 3)
+
+
+@pytest.mark.parametrize("features", [256, 2048])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["direct", "jit"])
+def test_evaluation_under_vmap_does_not_hold_all_logits(features, inner):
+    def evaluate(hidden, kernel, labels):
+        lanes = hidden.reshape(8, 512, features), kernel, labels.reshape(8, 512)
+        return jax.vmap(inner(MEAN), (0, None, 0))(*lanes)
+
+    assert temporaries(evaluate, *_shapes(4096, features, 32_768)) < 4 * 4096 * 32_768 / 3
