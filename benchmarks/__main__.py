@@ -18,10 +18,11 @@ import jax
 from tqdm import tqdm
 
 from benchmarks import report
-from benchmarks.cases import CASES, SIZES, Case
+from benchmarks.cases import CASES, REAL, SIZES, Case
 from benchmarks.chunked import CHUNKED
 from benchmarks.compilers import TARGETS
 from benchmarks.estimates import estimate
+from benchmarks.models import MODELS
 from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
 from benchmarks.steps import STEPS
@@ -34,7 +35,7 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-_ALL = CASES + CHUNKED + STEPS
+_ALL = CASES + CHUNKED + STEPS + MODELS
 
 
 def _arguments() -> argparse.Namespace:
@@ -56,7 +57,7 @@ def _arguments() -> argparse.Namespace:
     add("--no-overheads", action="store_true", help="leave out compile times and eager calls")
     add("--minutes", type=float, default=math.inf, help="start no case after this long")
     args = parser.parse_args()
-    args.sizes = args.sizes or (["32M"] if args.target else ["64K", "16M"])
+    args.sizes = args.sizes or ([REAL] if args.target else ["64K", "16M"])
     args.dtypes = args.dtypes or (["bfloat16"] if args.target else list(TOLERANCES))
     if args.quick:
         args.sizes, args.rounds = ["256"], 1
@@ -72,8 +73,14 @@ def _arguments() -> argparse.Namespace:
         parser.error(f"--op must be a regular expression: {error}")
     if args.target:  # an estimate cannot know how many chunks a mask would skip
         args.cases = [c for c in args.cases if c.group != "step" and "masked" not in c.name]
+    else:  # meshes are only estimated
+        args.cases = [c for c in args.cases if c.mesh is None]
     if not args.cases:
         parser.error(f"--op matches none of: {', '.join(c.name for c in _ALL)}")
+    if REAL not in args.sizes and not args.quick:
+        args.cases = [c for c in args.cases if c.group != "real"]
+        if not args.cases:
+            parser.error(f"--op matches only real models, which need --sizes {REAL}")
     args.sizes.sort(key=SIZES.__getitem__)
     for file in filter(None, (args.json, args.tables, args.summary, args.chart)):
         if not file.parent.is_dir():
@@ -100,6 +107,9 @@ def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, 
     if case.group == "step":  # in bfloat16 each layer rounds, so float64 could not vouch for it
         yield args.sizes[-1], "float32", names
         return
+    if case.group == "real":
+        yield args.sizes[-1], "float32" if args.quick else "bfloat16", names
+        return
     for setting in itertools.product(args.sizes, args.dtypes):
         if args.thorough or setting == (args.sizes[-1], args.dtypes[0]):
             yield *setting, names
@@ -121,7 +131,7 @@ def _run(args: argparse.Namespace) -> dict[str, Any]:
                 figures = race(pose(case, size, dtype), names, args.rounds)
                 label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
                 run["races"].append({**label, "entrants": figures})
-            if not args.no_overheads:
+            if not args.no_overheads and case.group != "real":
                 run["overheads"][case.name] = overheads(case, args.sizes[-1], args.rounds)
             if args.json:  # after each case, so that an interrupted run keeps its figures
                 args.json.write_text(json.dumps(run))

@@ -27,6 +27,10 @@ Rng = np.random.Generator | None
 
 #: Most ops take a matrix of this shape, reduced or normalised along its rows.
 SIZES = {"256": (16, 16), "64K": (256, 256), "16M": (4096, 4096), "32M": (8192, 4096)}
+#: At this size the chunked losses are those of real language models.
+REAL = "32M"
+#: The rival that is a second good way to write the case in stock JAX.
+OTHER_STOCK = "other stock"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Case:
     rivals: dict[str, Function] = field(default_factory=dict)
     #: The form that gives the truth in float64, if `stock` does not.
     exact: Function | None = None
+    #: For a case on a mesh, its axes and the `PartitionSpec` of each argument.
+    mesh: jax.sharding.AbstractMesh | None = None
+    specs: tuple[jax.P, ...] = ()
 
 
 def floats(rng: Rng, shape: tuple[int, ...], domain: str = "real", first: bool = True) -> Any:
@@ -165,10 +172,21 @@ def _cdist(name: str, stock: Function, **shape: bool) -> Case:
     return Case(f"cdist[{name}]", "chunked", partial(_points, **shape), ours, stock, 2, exact=exact)
 
 
+def cross_entropy_by_comparison(logits: Any, targets: Any, axis: int = -1) -> Any:
+    """On accelerators this is faster and leaner than optax's form, which gathers."""
+    x = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    classes = jax.lax.broadcasted_iota(targets.dtype, x.shape, axis % x.ndim)
+    at_label = jnp.where(classes == jnp.expand_dims(targets, axis), x, 0).sum(axis)
+    return jax.nn.logsumexp(x, axis) - at_label
+
+
 def _cross_entropy(name: str, axis: int) -> Case:
     forms = (jaxops.softmax_cross_entropy, optax.softmax_cross_entropy_with_integer_labels)
     ours, stock = (partial(form, axis=axis) for form in forms)
-    return Case(f"softmax_cross_entropy{name}", "softmax", partial(_with_labels, axis), ours, stock)
+    inputs, other = partial(_with_labels, axis), partial(cross_entropy_by_comparison, axis=axis)
+    return Case(
+        f"softmax_cross_entropy{name}", "softmax", inputs, ours, stock, 1, {OTHER_STOCK: other}
+    )
 
 
 def _batch_norm(layout: str, axis: int) -> Case:

@@ -10,7 +10,19 @@ import optax
 
 import jaxops
 from benchmarks import table
-from benchmarks.cases import SIZES, Case, Function, Rng, Size, floats, labels, stock_js, stock_kl
+from benchmarks.cases import (
+    OTHER_STOCK,
+    SIZES,
+    Case,
+    Function,
+    Rng,
+    Size,
+    cross_entropy_by_comparison,
+    floats,
+    labels,
+    stock_js,
+    stock_kl,
+)
 
 _IGNORED = -100
 
@@ -31,17 +43,19 @@ def _sizes(size: Size | Sizes, large: dict[Size, Sizes]) -> Sizes:
     return large.get(size) or Sizes(size[0], max(4, size[1] // 16), 8 * size[1])
 
 
-def _scaled(rng: Rng, shape: tuple[int, int], features: int) -> Any:
-    x = floats(rng, shape)
-    return x if rng is None else x / (2 * features**0.5)
+def normals(rng: Rng, shape: tuple[int, ...], scale: float = 1.0) -> Any:
+    """Normal numbers. They are drawn on the device, since a real kernel has half a billion."""
+    if rng is None:
+        return floats(rng, shape)
+    return scale * jax.random.normal(jax.random.key(rng.integers(2**31)), shape, jnp.float32)
 
 
 def _projection(rng: Rng, size: Size | Sizes) -> list[Any]:
     tokens, features, classes = _sizes(size, _LANGUAGE)
-    return [floats(rng, (tokens, features)), _scaled(rng, (features, classes), features)]
+    return [normals(rng, (tokens, features)), normals(rng, (features, classes), features**-0.5)]
 
 
-def _labelled(rng: Rng, size: Size | Sizes, masked: float = 0.0) -> list[Any]:
+def labelled(rng: Rng, size: Size | Sizes, masked: float = 0.0) -> list[Any]:
     hidden, kernel = _projection(rng, size)
     targets = labels(rng, hidden.shape[:1], kernel.shape[1])
     if masked and rng is not None:
@@ -56,11 +70,22 @@ def _with_teacher(rng: Rng, size: Size | Sizes) -> list[Any]:
 def _pairs(scalars: list[float], rng: Rng, size: Size | Sizes) -> list[Any]:
     shape = _sizes(size, _PAIRS)[:2]
     given = (floats(rng, ()) if rng is None else np.array(x, np.float32) for x in scalars)
-    return [_scaled(rng, shape, shape[1]), _scaled(rng, shape, shape[1]), *given]
+    return [*(normals(rng, shape, shape[1] ** -0.5) for _ in range(2)), *given]
 
 
-def stock_linear_loss(hidden: Any, kernel: Any, targets: Any) -> Any:
-    return optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, targets)
+def stock_linear_loss(hidden: Any, kernel: Any, targets: Any, logits_sharding: Any = None) -> Any:
+    mesh = jax.typeof(kernel).sharding.mesh
+    split = None if logits_sharding is None else jax.NamedSharding(mesh, logits_sharding)
+    logits = jnp.matmul(hidden, kernel, out_sharding=split if mesh.explicit_axes else None)
+    if split and mesh.auto_axes:
+        logits = jax.lax.with_sharding_constraint(logits, split)
+    return cross_entropy_by_comparison(logits, targets)
+
+
+def optax_linear_loss(hidden: Any, kernel: Any, targets: Any) -> Any:
+    """On widened logits: in bfloat16 throughout, a token's loss would have two digits."""
+    logits = (hidden @ kernel).astype(jnp.promote_types(hidden.dtype, jnp.float32))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets)
 
 
 def _checkpointed_chunks(hidden: Any, kernel: Any, targets: Any) -> Any:
@@ -70,9 +95,12 @@ def _checkpointed_chunks(hidden: Any, kernel: Any, targets: Any) -> Any:
     return jax.lax.map(chunk_loss, chunks).reshape(-1)
 
 
-def _stock_masked(hidden: Any, kernel: Any, targets: Any) -> Any:
-    losses = stock_linear_loss(hidden, kernel, jnp.maximum(targets, 0))
-    return jnp.where(targets == _IGNORED, 0, losses)
+def _masked(stock: Function, hidden: Any, kernel: Any, targets: Any) -> Any:
+    return jnp.where(targets == _IGNORED, 0, stock(hidden, kernel, jnp.maximum(targets, 0)))
+
+
+def _masked_mean(stock: Function, *args: Any) -> Any:
+    return _masked(stock, *args).sum() / (args[2] != _IGNORED).sum()
 
 
 def _stock_stats(hidden: Any, kernel: Any, targets: Any) -> Any:
@@ -81,12 +109,12 @@ def _stock_stats(hidden: Any, kernel: Any, targets: Any) -> Any:
     return jnp.take_along_axis(log_probs, targets[:, None], -1)[:, 0] + entropy / 4
 
 
-def _our_stats(*args: Any) -> Any:
-    stats = jaxops.linear_token_stats(*args)
+def _our_stats(*args: Any, **options: Any) -> Any:
+    stats = jaxops.linear_token_stats(*args, **options)
     return stats.log_prob + stats.entropy / 4
 
 
-def _mean(fun: Function) -> Function:
+def mean_of(fun: Function) -> Function:
     return lambda *args: fun(*args).mean()
 
 
@@ -97,7 +125,7 @@ def _both_reductions(
     ours, each = partial(op, **options), "pair" if "contrastive" in name else "token"
     mean = partial(ours, reduction="mean")
     return [
-        Case(f"{name}[{variant}mean]", "chunked", inputs, mean, _mean(stock), learned),
+        Case(f"{name}[{variant}mean]", "chunked", inputs, mean, mean_of(stock), learned),
         Case(f"{name}[{variant}per {each}]", "chunked", inputs, ours, stock, learned),
     ]
 
@@ -110,25 +138,26 @@ def _distillation(divergence: str, stock: Function) -> list[Case]:
 
 
 _ignoring = partial(jaxops.linear_cross_entropy, ignore_index=_IGNORED)
-_mostly_masked = partial(_labelled, masked=0.6)
+_mostly_masked = partial(labelled, masked=0.6)
 
 # fmt: off
 CHUNKED = [
-    Case("linear_cross_entropy[mean]", "chunked", _labelled,
-         partial(jaxops.linear_cross_entropy, reduction="mean"), _mean(stock_linear_loss), 2,
-         {"lax.map": _mean(_checkpointed_chunks)}),
-    Case("linear_cross_entropy[per token]", "chunked", _labelled, jaxops.linear_cross_entropy,
-         stock_linear_loss, 2, {"lax.map": _checkpointed_chunks}),
+    Case("linear_cross_entropy[mean]", "chunked", labelled,
+         partial(jaxops.linear_cross_entropy, reduction="mean"), mean_of(stock_linear_loss), 2,
+         {"lax.map": mean_of(_checkpointed_chunks), OTHER_STOCK: mean_of(optax_linear_loss)}),
+    Case("linear_cross_entropy[per token]", "chunked", labelled, jaxops.linear_cross_entropy,
+         stock_linear_loss, 2, {"lax.map": _checkpointed_chunks, OTHER_STOCK: optax_linear_loss}),
     Case("linear_cross_entropy[mean, 60% masked]", "chunked", _mostly_masked,
-         partial(_ignoring, reduction="mean"),
-         lambda *args: _stock_masked(*args).sum() / (args[2] != _IGNORED).sum(), 2),
+         partial(_ignoring, reduction="mean"), partial(_masked_mean, stock_linear_loss), 2,
+         {OTHER_STOCK: partial(_masked_mean, optax_linear_loss)}),
     Case("linear_cross_entropy[per token, 60% masked]", "chunked", _mostly_masked, _ignoring,
-         _stock_masked, 2),
-    Case("linear_token_stats", "chunked", _labelled, _our_stats, _stock_stats, 2),
+         partial(_masked, stock_linear_loss), 2,
+         {OTHER_STOCK: partial(_masked, optax_linear_loss)}),
+    Case("linear_token_stats", "chunked", labelled, _our_stats, _stock_stats, 2),
     *_distillation("kl", stock_kl),
     *_distillation("js", stock_js),
     Case("softmax_contrastive_loss[mean]", "chunked", partial(_pairs, [10]),
-         partial(jaxops.softmax_contrastive_loss, reduction="mean"), _mean(table.clip_loss), 3),
+         partial(jaxops.softmax_contrastive_loss, reduction="mean"), mean_of(table.clip_loss), 3),
     *_both_reductions("sigmoid_contrastive_loss", partial(_pairs, [10, -10]), table.siglip_loss, 4),
 ]
 # fmt: on

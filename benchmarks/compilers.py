@@ -28,8 +28,11 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 """
 
 
-def device(target: str) -> Any:
-    """A device that can only be compiled for. Call this before JAX computes anything."""
+def devices(target: str) -> list[Any]:
+    """Eight H100s or four TPUs, which can only be compiled for.
+
+    Call this before JAX computes anything.
+    """
     if importlib.util.find_spec(TARGETS[target][1]) is None:
         raise SystemExit(
             f'--target {target} needs `pip install ".[{target}]"`, in a new environment'
@@ -39,14 +42,16 @@ def device(target: str) -> Any:
         # Without the first of these, libtpu asks a cloud's metadata server about the host.
         os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-4")
         os.environ.update(TPU_WORKER_HOSTNAMES="localhost", TPU_LOG_DIR="disabled")
-        return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     plugin = importlib.util.find_spec("jax_plugins.xla_cuda13").submodule_search_locations[0]
     cuda = Path(plugin).parents[1] / "nvidia/cu13"
     os.environ["PATH"] = f"{cuda}/bin:{os.environ['PATH']}"
     flags = f"--xla_gpu_cuda_data_dir={cuda} --xla_gpu_autotune_level=0"
+    # On a card the autotuner gives every large product to cuBLAS, which fuses nothing into it.
+    flags += " --xla_gpu_enable_triton_gemm=false"
     os.environ["XLA_FLAGS"] = f"{flags} {os.getenv('XLA_FLAGS', '')}"
     jax.devices()  # discovers the plugin
     if not xla_client.pjrt_plugin_initialized("cuda"):
         xla_client.initialize_pjrt_plugin("cuda")
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1")
-    return topology.devices[0]
+    topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x8")
+    return topology.devices

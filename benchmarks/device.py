@@ -1,6 +1,7 @@
-"""Runs the core of the tests and the benchmark on this machine's accelerator, in eight minutes.
+"""Runs the core of the tests and the benchmark on this machine's accelerator, in ten minutes.
 
-The figures go to `figures.json` and `figures.md` in the folder, under the device's name.
+The figures of real models go to `models.json` and `models.md` in the folder, under the device's
+name, and those of single ops to `ops.json` and `ops.md`.
 """
 
 import argparse
@@ -15,12 +16,15 @@ _TESTS = [
     "tests/contract/test_values.py::test_half_precision_is_rounded_once",
     "tests/contract/test_values.py::test_finite_input_gives_no_nan",
     "tests/contract/test_values.py::test_masked_entries_might_as_well_be_absent",
+    "tests/ops/chunked/test_forms.py",
     "tests/ops/test_softmax.py",
     "tests/ops/geometry/test_norms.py",
     "tests/ops/geometry/test_std.py",
     "tests/ops/losses/test_divergences.py",
 ]
-_TEST_SECONDS, _RACE_MINUTES = 150, 4.5
+_TEST_SECONDS = 120
+#: The cases of each race, and the minutes after which it starts no other.
+_RACES = {"models": ("real", 3.5), "ops": ("^(?!head|decoder|conv|metric|transformer)", 2.5)}
 _PEERS = ["control", "roofline", "tokamax", "PyTorch", "torch.compile", "DyNet"]
 
 
@@ -39,12 +43,14 @@ def main() -> int:
     pytest = ["pytest", "-q", "--tb=short", f"-n{workers}", *_TESTS, *["--full"] * (not args.quick)]
     tests = subprocess.run(["timeout", "-sINT", str(_TEST_SECONDS), sys.executable, "-m", *pytest])
 
-    race = ["--sizes", "16M", "--dtypes", "bfloat16", "--no-overheads", "--skip", *_PEERS]
-    race += ["--minutes", str(_RACE_MINUTES), *["--quick"] * args.quick]
-    race += ["--json", args.folder / "figures.json", "--tables", args.folder / "figures.md"]
-    return (
-        subprocess.run([sys.executable, "-m", "benchmarks", *race]).returncode or tests.returncode
-    )
+    race = [sys.executable, "-m", "benchmarks", "--sizes", "32M", "--dtypes", "bfloat16"]
+    race += ["--no-overheads", "--skip", *_PEERS, *["--quick"] * args.quick]
+    codes = [tests.returncode]
+    for name, (pattern, minutes) in _RACES.items():
+        files = ["--json", args.folder / f"{name}.json", "--tables", args.folder / f"{name}.md"]
+        chosen = ["--op", pattern, "--minutes", str(minutes)]
+        codes.append(subprocess.run([*race, *chosen, *files]).returncode)
+    return max(map(abs, codes))
 
 
 if __name__ == "__main__":

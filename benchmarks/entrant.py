@@ -15,11 +15,18 @@ class Problem:
     dtype: str
     args: list[Any]
     cotangent: Any
+    #: Whether it has the size of a real language model.
+    real: bool = False
+
+    @property
+    def whole_step(self) -> bool:
+        """Whether its first argument is a tree of parameters."""
+        return isinstance(self.args[0], tuple)
 
 
 @dataclass(frozen=True)
 class Entrant:
-    #: For "forward" (the value alone) and "vjp", a call that returns when its results are ready.
+    #: For "forward" (the value alone) and "vjp", a call. Only JAX's results may still be under way.
     calls: dict[str, Callable[[], Any]]
     #: The value and the gradients as arrays, or `None` if the entrant only moves bytes.
     results: Callable[[], Any] | None

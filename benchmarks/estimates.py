@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from tqdm import tqdm
 
 from benchmarks import compilers
@@ -15,41 +16,52 @@ from benchmarks.jax_entrants import value_and_vjp, widened
 from benchmarks.table import OPS
 
 
-def _lower(device: Any, fun: Function, learned: int, args: Sequence[Any], dtype: str) -> Any:
-    sharding = jax.sharding.make_single_device_sharding(device)
+def _lower(devices: Sequence[Any], case: Case, fun: Function, args: Any, dtype: str) -> Any:
+    """The value with its gradients, each of which is split as its argument is."""
+    shardings = [jax.sharding.make_single_device_sharding(devices[0])] * len(args)
+    whole = shardings[0]
+    if case.mesh is not None:
+        grid = np.reshape(devices, case.mesh.axis_sizes)
+        mesh = jax.sharding.Mesh(grid, case.mesh.axis_names, case.mesh.axis_types)
+        whole, *shardings = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), *case.specs))
 
-    def place(x: Any, floats: Any) -> Any:
+    def place(sharding: Any, x: Any, floats: Any = dtype) -> Any:
         kind = floats if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
         return jax.ShapeDtypeStruct(x.shape, kind, sharding=sharding)
 
-    args = jax.tree.map(partial(place, floats=dtype), args)
-    y = jax.eval_shape(fun, *args)
-    return jax.jit(partial(value_and_vjp, fun, learned)).lower(place(y, y.dtype), *args)
+    args = [jax.tree.map(partial(place, s), x) for s, x in zip(shardings, args, strict=True)]
+    y, results = jax.eval_shape(fun, *args), (whole, *shardings[: case.learned])
+    step = jax.jit(partial(value_and_vjp, fun, case.learned), out_shardings=results)
+    return step.lower(place(whole, y, y.dtype), *args)
 
 
-def _figures(device: Any, case: Case, fun: Function, size: str, dtype: str) -> dict[str, float]:
-    lowered = _lower(device, fun, case.learned, case.inputs(None, SIZES[size]), dtype)
+def _figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype: str) -> Any:
+    lowered = _lower(devices, case, fun, case.inputs(None, SIZES[size]), dtype)
     compiled = lowered.compile()
-    seconds, kernels = cost(compiled.as_text(), device.platform)
+    seconds, kernels, bytes_sent = cost(compiled.as_text(), devices[0].platform)
     return {
         "vjp": seconds,
         "kernels": kernels,
         "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
         "lines": len(lowered.as_text().splitlines()),
+        **({"sent_bytes": bytes_sent} if case.mesh is not None else {}),
     }
 
 
 def estimate(target: str, cases: Sequence[Case], size: str, dtype: str) -> list[dict[str, Any]]:
     """A race for each case. The table's other rows of those ops are compiled too, for errors."""
-    device, races = compilers.device(target), []
+    devices, races = compilers.devices(target), []
     for case in tqdm(cases, unit="case"):
+        if case.mesh is not None and case.mesh.size != len(devices):
+            continue
         forms = {"jaxops": case.ours, "stock": case.stock, **case.rivals}
-        if dtype != "float32":
+        if dtype != "float32" and case.group != "real":
             forms["stock in float32"] = partial(widened, case)
-        entrants = {name: _figures(device, case, fun, size, dtype) for name, fun in forms.items()}
+        entrants = {name: _figures(devices, case, fun, size, dtype) for name, fun in forms.items()}
         label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
         races.append({**label, "entrants": entrants})
     names = {case.name.partition("[")[0] for case in cases}
     for op in tqdm([op for op in OPS if op.name in names or not op.has_rule], unit="row"):
-        _lower(device, op, 1, [op.inputs()], dtype).compile()
+        row = Case(op.id, "row", op.inputs, op, op.stock)
+        _lower(devices, row, op, [op.inputs()], dtype).compile()
     return races

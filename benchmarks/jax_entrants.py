@@ -42,8 +42,8 @@ def ready(fun: Function, *args: Any) -> Any:
 
 def _calls(forward: Function, both: Function, g: Any, args: list[Any]) -> dict[str, Function]:
     return {
-        "forward": partial(ready, jax.jit(forward), *args),
-        "vjp": partial(ready, jax.jit(both), g, *args),
+        "forward": partial(jax.jit(forward), *args),
+        "vjp": partial(jax.jit(both), g, *args),
     }
 
 
@@ -74,12 +74,16 @@ def widened(case: Case, *args: Any) -> Any:
 
 
 def stock_in_float32(problem: Problem) -> Entrant | None:
-    return None if problem.dtype == "float32" else jitted(partial(widened, problem.case), problem)
+    return (
+        None
+        if problem.dtype == "float32" or problem.case.group == "real"
+        else jitted(partial(widened, problem.case), problem)
+    )
 
 
 def roofline(problem: Problem) -> Entrant | None:
     """A program that reads and writes the same large arrays, with next to no arithmetic."""
-    if problem.case.group in ("chunked", "step") or problem.case.name == "embed":
+    if problem.case.group in ("chunked", "step", "real") or problem.case.name == "embed":
         return None
     y = jax.eval_shape(problem.case.ours, *problem.args)
     large = [x for x in problem.args if x.shape == problem.args[0].shape]

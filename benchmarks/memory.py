@@ -60,6 +60,8 @@ def _on_two_devices(fun: Function, case: Case, sizes: Sizes) -> int:
         spec = P(*("x" if n == wanted else None for n in x.shape))
         return x.update(sharding=NamedSharding(mesh, spec))
 
+    if fun is case.ours and "contrastive" not in case.name:
+        fun = partial(fun, logits_sharding=P(None, "x"))
     return temporaries(fun, case, list(map(split, case.inputs(None, sizes))))
 
 

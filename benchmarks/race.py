@@ -5,20 +5,22 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import jax_entrants
-from benchmarks.cases import SIZES, Case
+from benchmarks.cases import OTHER_STOCK, REAL, SIZES, Case
 from benchmarks.entrant import Entrant, Problem
 from benchmarks.jax_entrants import cast, compile_seconds, jitted, ready, value_and_vjp
 
 #: The largest relative error, in the 2-norm of each result, that counts as right.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2}
-_SAMPLE_SECONDS = 0.005  # short calls are repeated until a sample takes this long
+_SAMPLE_SECONDS = 0.01  # short calls are repeated until a sample takes this long
 _SLOW_SECONDS = 0.15  # slower calls take part in a third of the rounds
 _SETTLE_SECONDS = 0.02
 
@@ -38,6 +40,7 @@ ENTRANTS: dict[str, Callable[[Problem], Entrant | None]] = {
     "stock": lambda problem: jitted(problem.case.stock, problem),
     "control": lambda problem: jitted(problem.case.ours, problem),
     "stock in float32": jax_entrants.stock_in_float32,
+    **{name: partial(_rival, name) for name in (OTHER_STOCK, "checkpoint", "dots_saveable")},
     "roofline": jax_entrants.roofline,
     "lax.map": partial(_rival, "lax.map"),
     "tokamax": jax_entrants.tokamax,
@@ -52,11 +55,23 @@ def pose(case: Case, size: str, dtype: str) -> Problem:
     rng = np.random.default_rng(0)
     args = cast(case.inputs(rng, SIZES[size]), dtype)
     g = np.asarray(rng.standard_normal(jax.eval_shape(case.stock, *args).shape, np.float32))
-    return Problem(case, dtype, args, cast(g, dtype))
+    real = size == REAL and case.group in ("chunked", "real")
+    return Problem(case, dtype, args, cast(g, dtype), real)
 
 
-def _in_float64(problem: Problem) -> list[Any]:
-    """The truth, from the CPU: a TPU has no float64."""
+def _widened(problem: Problem) -> Problem:
+    return replace(problem, args=cast(problem.args, "float32"))
+
+
+def _truth(problem: Problem) -> list[Any]:
+    """In float64 on the CPU, as a TPU has none. For a real model that would take too long.
+
+    So a real head gets float32 on the device, and a real decoder the loss of stock JAX.
+    """
+    if problem.real:
+        reference = jitted(problem.case.stock, problem if problem.whole_step else _widened(problem))
+        with jax.default_matmul_precision(None if problem.whole_step else "highest"):
+            return jax.tree.leaves(reference.results())[: 1 if problem.whole_step else None]
     case, arrays = problem.case, jax.device_get((problem.cotangent, *problem.args))
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         both = jax.jit(partial(value_and_vjp, case.exact or case.stock, case.learned))
@@ -68,20 +83,21 @@ def relative_error(found: Any, exact: list[Any]) -> float:
     """The worst over the value and the gradients; NaN if any holds a NaN."""
 
     def error(x: Any, right: Any) -> Any:
-        x = np.asarray(x)
+        xp = jnp if isinstance(right, jax.Array) else np  # a truth on the device stays there
+        x = xp.asarray(x)
         if x.size < right.size:  # an entrant that sums its losses
             right = right.sum()
-        return np.linalg.norm(np.ravel(x).astype(np.float64) - np.ravel(right)) / np.linalg.norm(
-            right
-        )
+        wide = xp.result_type(float)
+        return xp.linalg.norm(x.ravel().astype(wide) - right.ravel()) / xp.linalg.norm(right)
 
     return float(np.max([error(*pair) for pair in zip(jax.tree.leaves(found), exact, strict=True)]))
 
 
 def _clock(call: Callable[[], Any], repeats: int) -> float:
     start = time.perf_counter()
-    for _ in range(repeats):
-        call()
+    for _ in range(repeats):  # JAX returns before it has computed, so the device's queue stays full
+        results = call()
+    jax.block_until_ready(results)
     return (time.perf_counter() - start) / repeats
 
 
@@ -91,7 +107,7 @@ def median_seconds(
     """Times the calls in turn, in a new order each round."""
     repeats = {}
     for name, call in calls.items():
-        call()  # it may compile
+        _clock(call, 1)  # it may compile
         repeats[name] = 1 + int(_SAMPLE_SECONDS / _clock(call, 1))
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
@@ -107,10 +123,12 @@ def median_seconds(
 
 def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dict[str, Any]]:
     """The figures of each entrant. A wrong peer is marked; a wrong jaxops stops the run."""
-    exact, entrants = _in_float64(problem), {}
+    exact, entrants = _truth(problem), {}
     figures: dict[str, dict[str, Any]] = {}
     # Products are timed at the device's default precision, which may be too coarse to check.
-    precision = "highest" if problem.case.group in ("chunked", "step") else None
+    precision = (
+        "highest" if problem.case.group in ("chunked", "step") and not problem.real else None
+    )
     for name in names:
         try:
             entrant = ENTRANTS[name](problem)
@@ -122,7 +140,7 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
         entrants[name], figures[name] = entrant, dict(entrant.facts)
         if entrant.results is not None:
             with jax.default_matmul_precision(precision):
-                error = relative_error(entrant.results(), exact)
+                error = relative_error(jax.tree.leaves(entrant.results())[: len(exact)], exact)
             right = error <= TOLERANCES[problem.dtype]
             figures[name] |= {"error": error if np.isfinite(error) else None, "right": right}
             if name == "jaxops" and not right:

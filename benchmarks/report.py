@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.race import ENTRANTS
-from benchmarks.results import Run
+from benchmarks.results import STOCK_FORMS, Run
 from benchmarks.targets import Outcome, outcomes
 
 _START, _END = "<!-- figures: written by python -m benchmarks -->\n", "<!-- end of figures -->\n"
@@ -68,9 +68,10 @@ def _outcome(outcome: Outcome) -> str:
 
 def _estimates(runs: Sequence[Run], dtype: str, size: str) -> Iterator[tuple[str, str]]:
     columns: dict[str, _Column] = {"ms": partial(_amount, "jaxops", dtype, size, "vjp")}
-    for entrant in ("stock", "stock in float32", "lax.map"):
+    for entrant in (*STOCK_FORMS, "lax.map"):
         columns[entrant] = partial(_ratio, entrant, dtype, size, "vjp")
-    for title, figure in (("kernels", "kernels"), ("MiB", "temporary_bytes"), ("lines", "lines")):
+    amounts = {"kernels": "kernels", "MiB": "temporary_bytes", "MiB sent": "sent_bytes"}
+    for title, figure in (amounts | {"lines": "lines"}).items():
         for entrant in ("jaxops", "stock"):
             columns[f"{title}, {entrant}"] = partial(_amount, entrant, dtype, size, figure)
     yield f"Estimated speed-ups at {size} elements in {dtype}", _by_case(runs, columns)
@@ -100,7 +101,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
         columns = {
             f"{kind}, {entrant}": partial(_amount, entrant, dtype, sizes[-1], f"{kind}_bytes")
             for kind in ("temporary", "residual")
-            for entrant in ("jaxops", "stock", "stock in float32")
+            for entrant in ("jaxops", *STOCK_FORMS)
         }
         yield f"MiB of memory at {sizes[-1]} elements in {dtype}", _by_case(runs, columns)
 

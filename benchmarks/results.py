@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-#: The better of stock JAX in the dtype of the run and stock JAX cast to float32.
+#: The best of the stock forms below, figure by figure.
 BEST = "best stock"
+STOCK_FORMS = ("stock", "stock in float32", "other stock", "checkpoint", "dots_saveable")
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,16 @@ class Run:
     ) -> float | None:
         """The entrant's figure over that of jaxops, so that above 1 jaxops is ahead."""
         if entrant == BEST:
-            both = (self.ratio(case, e, dtype, size, figure) for e in ("stock", "stock in float32"))
-            return min((ratio for ratio in both if ratio is not None), default=None)
+            each = (self.ratio(case, e, dtype, size, figure) for e in STOCK_FORMS)
+            return min((ratio for ratio in each if ratio is not None), default=None)
         size = size or self.size
         theirs, ours = (self.figures(case, e, dtype, size).get(figure) for e in (entrant, "jaxops"))
         return theirs / ours if theirs is not None and ours else None
+
+    def best_stock(self, case: str, dtype: str, figure: str) -> float | None:
+        """The least that any stock form has of a figure, at the largest size."""
+        found = (self.figures(case, e, dtype, self.size).get(figure) for e in STOCK_FORMS)
+        return min((x for x in found if x is not None), default=None)
 
     def overhead(self, case: str, kind: str, over: str | None = None) -> float | None:
         """Our seconds to "compile" or for an "eager" call, or their multiple of another's."""

@@ -3,7 +3,7 @@
 A step is a loss of its parameters and a batch; the race adds the gradients.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxops
 import jaxops.linen
-from benchmarks.cases import Case, Size, flax_batch_norm, gram_distances
+from benchmarks.cases import Case, Function, Size, flax_batch_norm, gram_distances
 from benchmarks.chunked import stock_linear_loss
 
 _HEADS = 4
@@ -80,20 +80,34 @@ def _transformer_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
     return [(embedding, blocks, np.ones(width), head), tokens]
 
 
-def _transformer(ours: bool, params: Any, tokens: Any) -> Any:
+def transformer(ours: bool, params: Any, tokens: Any, wrap: Function = lambda block: block) -> Any:
+    """A decoder's loss. Its blocks are a list, or a tuple of stacked arrays to scan over."""
     layers = jaxops.linen if ours else nn
 
     def norm(x: Any, scale: Any) -> Any:
         return layers.RMSNorm().apply({"params": {"scale": scale}}, x)
 
+    attend = partial(jax.nn.dot_product_attention, is_causal=True)
+    if tokens.shape[1] > 1024:  # as a fused kernel would, keep no scores
+        attend = jax.checkpoint(attend)
+
+    @wrap
+    def block(x: Any, weights: Any) -> Any:
+        scale1, scale2, qkv, out, gate, up, down = weights
+        heads = max(_HEADS, x.shape[-1] // 64)
+        parts = jnp.split((norm(x, scale1) @ qkv).reshape(*labels.shape, 3 * heads, -1), 3, 2)
+        x += attend(*parts).reshape(x.shape) @ out
+        y = norm(x, scale2)
+        gated = jaxops.swiglu(y @ gate, y @ up) if ours else jax.nn.silu(y @ gate) * (y @ up)
+        return x + gated @ down
+
     embedding, blocks, last_scale, head = params
     inputs, labels = tokens[:, :-1], tokens[:, 1:]
     x = layers.Embed(*embedding.shape).apply({"params": {"embedding": embedding}}, inputs)
-    for scale1, scale2, qkv, out, gate, up, down in blocks:
-        heads = jnp.split((norm(x, scale1) @ qkv).reshape(*labels.shape, 3 * _HEADS, -1), 3, 2)
-        x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ out
-        y = norm(x, scale2)
-        x += (jaxops.swiglu(y @ gate, y @ up) if ours else jax.nn.silu(y @ gate) * (y @ up)) @ down
+    if isinstance(blocks, list):
+        x = reduce(block, blocks, x)
+    else:
+        x = jax.lax.scan(lambda x, weights: (block(x, weights), None), x, blocks)[0]
     if ours:
         return jaxops.linear_cross_entropy(norm(x, last_scale), head, labels, reduction="mean")
     return stock_linear_loss(norm(x, last_scale), head, labels).mean()
@@ -104,6 +118,6 @@ STEPS = [
     for name, inputs, model in [
         ("convolutional net", _convnet_inputs, _convnet),
         ("metric learning", _metric_inputs, _metric),
-        ("transformer", _transformer_inputs, _transformer),
+        ("transformer", _transformer_inputs, transformer),
     ]
 ]

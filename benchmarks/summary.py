@@ -1,5 +1,6 @@
 """The manual's figures: where jaxops is faster than the best stock form, and where it is slower."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -43,9 +44,24 @@ def _large(runs: Sequence[Run]) -> Iterator[list[str]]:
             dtypes = ("bfloat16" if run.target else "float32" for run in runs)
             speeds = [number(r.ratio(case, against, d)) for r, d in zip(runs, dtypes, strict=True)]
             both = [first.figures(case, e, "float32", first.size) for e in ("jaxops", entrant)]
-            memory = " for ".join(f"{f['temporary_bytes'] / 2**20:.0f}" for f in both)
-            errors = " for ".join(f"{f['error']:.0e}" if f["error"] else "NaN" for f in both)
+            memory = " / ".join(f"{f['temporary_bytes'] / 2**20:.0f}" for f in both)
+            errors = " / ".join(f"{f['error']:.0e}" if f["error"] else "NaN" for f in both)
             yield [f"`{case}`", entrant, *speeds, memory, errors]
+
+
+def _real(run: Run) -> Iterator[list[str]]:
+    for case in run.cases("real"):
+        ours = run.figures(case, "jaxops", "bfloat16", run.size)
+        if not ours:
+            continue
+        amounts = (
+            [f"{x / 2**20:.0f}" for x in (ours[key], run.best_stock(case, "bfloat16", key))]
+            if key in ours
+            else ["–", "–"]
+            for key in ("temporary_bytes", "sent_bytes")
+        )
+        speed = number(run.ratio(case, BEST, "bfloat16"))
+        yield [f"`{case}`", speed, *itertools.chain(*amounts)]
 
 
 def summary(runs: Sequence[Run]) -> str:
@@ -55,5 +71,18 @@ def summary(runs: Sequence[Run]) -> str:
 
     found = ((name, _verdicts(*setting)) for name, *setting in _settings(runs))
     ops = table(["", "mean", "faster", "slower", "ties"], ([name, *v] for name, v in found if v))
-    header = ["", "against", *(run.label for run in runs), "MiB of temporaries", "error"]
-    return f"{machines(runs)}\n{ops}\n{table(header, _large(runs))}"
+    header = [
+        "",
+        "against",
+        *(run.label for run in runs),
+        "MiB of temporaries, jaxops / other",
+        "error, jaxops / other",
+    ]
+    tables = [ops, table(header, _large(runs))]
+    for run in runs:
+        if rows := list(_real(run)):
+            amounts = (
+                f"MiB {a}, {b}" for a in ("of temporaries", "sent") for b in ("jaxops", "stock")
+            )
+            tables.append(table([run.label, "speed-up", *amounts], iter(rows)))
+    return "\n".join([machines(runs), *tables])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from benchmarks.models import GOALS
 from benchmarks.results import Run
 
 CORE = ("elementwise", "norm", "layer")
@@ -39,7 +40,7 @@ def _worst(
     found = {case: figure for case in cases if (figure := measure(case)) is not None}
     short = [case for case, x in found.items() if (x > bound if upper else x < bound)]
     figure = (max if upper else min)(found.values(), default=None)
-    target = f"{'≤' if upper else '≥'} {bound:g}"
+    target = f"{'≤' if upper else '≥'} {bound:.3g}"
     return Outcome(what, target, figure, not short, short if len(cases) > 1 else ())
 
 
@@ -77,11 +78,20 @@ def _on_an_accelerator(run: Run) -> Iterator[Outcome]:
     chosen = ["swiglu", "rms_norm", "softmax_cross_entropy"]
     yield _worst("`swiglu`, `rms_norm` and `softmax_cross_entropy`", 0.95, chosen, half)
     yield _worst("lines of lowered code over stock's", 3, ops, lines, upper=True)
-    speeds = (0.68, 0.6) if run.target == "v5e" else (0.95, 0.75)
-    for case, speed, memory in zip((MEAN, PER_TOKEN), speeds, (2, 5), strict=True):
+    if run.target == "v5e":
+        for case, speed in ((MEAN, 0.68), (PER_TOKEN, 0.6)):
+            yield _worst(f"`{case}`", speed, [case], half)
+        return
+
+    def traffic(case: str) -> float | None:
+        share = half(case, figure="sent_bytes")
+        return share and 1 / share
+
+    for case, (speed, memory) in GOALS.items():
         yield _worst(f"`{case}`", speed, [case], half)
-        cases, leaner = [case] * (run.target != "v5e"), partial(half, figure="temporary_bytes")
-        yield _worst("the same, times less temporary memory", memory, cases, leaner)
+        leaner = partial(half, figure="temporary_bytes")
+        yield _worst("the same, times less temporary memory", memory, [case], leaner)
+    yield _worst("bytes sent on a mesh, over stock's", 1.25, list(GOALS), traffic, upper=True)
 
 
 def _on_the_cpu(run: Run) -> Iterator[Outcome]:

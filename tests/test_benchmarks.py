@@ -101,5 +101,30 @@ ENTRY %main (a: f32[1000000]) -> f32[1000000] {
 
 
 def test_an_estimate_counts_each_turn_of_a_loop():
-    assert cost(_PROGRAM, "gpu") == (pytest.approx(10 * (8e6 / 3e12 + 3e-6)), 10)
-    assert cost(_PROGRAM, "tpu") == (pytest.approx(10 * 1e-6), 10)
+    assert cost(_PROGRAM, "gpu") == (pytest.approx(10 * (8e6 / 3e12 + 3e-6)), 10, 0)
+    assert cost(_PROGRAM, "tpu") == (pytest.approx(10 * 1e-6), 10, 0)
+
+
+_ON_A_MESH = """
+%put (a: f32[1000,1000], i: s32[10], u: f32[10]) -> f32[1000,1000] {
+  %a = f32[1000,1000]{1,0} parameter(0)
+  %i = s32[10]{0} parameter(1)
+  %u = f32[10]{0} parameter(2)
+  ROOT %s = f32[1000,1000]{1,0} scatter(%a, %i, %u), to_apply=%second
+}
+
+ENTRY %main (x: f32[1000,1000], i: s32[10], u: f32[10]) -> f32[8000,1000] {
+  %x = f32[1000,1000]{1,0} parameter(0)
+  %i = s32[10]{0} parameter(1)
+  %u = f32[10]{0} parameter(2)
+  %e = f32[1000,1000]{1,0} custom-call(), custom_call_target="AllocateBuffer"
+  %y = f32[1000,1000]{1,0} fusion(%x, %i, %u), calls=%put
+  %z = f32[1000,1000]{1,0} all-reduce-start(%y), to_apply=%add
+  ROOT %g = f32[8000,1000]{1,0} all-gather(%z), dimensions={0}
+}
+"""
+
+
+def test_an_estimate_counts_collectives_and_a_scatter_in_place():
+    sent = (2 + 7) * 4e6
+    assert cost(_ON_A_MESH, "gpu") == (pytest.approx(sent / 4e11 + 120 / 3e12 + 9e-6), 3, sent)

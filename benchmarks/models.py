@@ -1,0 +1,139 @@
+"""Heads and a decoder at the sizes of real language models, with their goals on an H100.
+
+At any other size than `REAL` they are tiny, which is enough to look for errors.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from benchmarks.cases import OTHER_STOCK, REAL, SIZES, Case, Function, Rng, Size, labels
+from benchmarks.chunked import (
+    Sizes,
+    labelled,
+    mean_of,
+    normals,
+    optax_linear_loss,
+    stock_linear_loss,
+)
+from benchmarks.steps import transformer
+
+SMALL, LARGE = Sizes(16_384, 896, 151_936), Sizes(8192, 4096, 128_256)
+_ON_EIGHT, _TINY = Sizes(131_072, 2048, 151_936), Sizes(64, 8, 96)
+_MEAN = partial(jaxops.linear_cross_entropy, reduction="mean")
+
+MODELS: list[Case] = []
+#: For each case, the least speed-up, and how many times less temporary memory than stock it needs.
+GOALS: dict[str, tuple[float, float]] = {}
+
+
+def _add(case: Case, speed: float, memory: float) -> None:
+    MODELS.append(case)
+    GOALS[case.name] = speed, memory
+
+
+def _inputs(sizes: Sizes, rng: Rng, size: Size) -> list[Any]:
+    return labelled(rng, sizes if size == SIZES[REAL] else _TINY)
+
+
+def _head(
+    name: str,
+    sizes: Sizes,
+    ours: Function = _MEAN,
+    *,
+    learned: int = 2,
+    wrap: Callable[[Function], Function] = lambda fun: fun,
+) -> Case:
+    reduce = mean_of if ours is _MEAN else lambda fun: fun
+    stock, other = (wrap(reduce(fun)) for fun in (stock_linear_loss, optax_linear_loss))
+    inputs = partial(_inputs, sizes)
+    return Case(f"head[{name}]", "real", inputs, wrap(ours), stock, learned, {OTHER_STOCK: other})
+
+
+def _tied(name: str, sizes: Sizes) -> Case:
+    """The kernel is the transpose of an embedding's table."""
+
+    def inputs(rng: Rng, size: Size) -> list[Any]:
+        hidden, kernel, targets = _inputs(sizes, rng, size)
+        table = jax.eval_shape(lambda x: x.T, kernel) if rng is None else kernel.T
+        return [hidden, table, targets]
+
+    case = _head(name, sizes, wrap=lambda fun: lambda x, table, y: fun(x, table.T, y))
+    return replace(case, inputs=inputs)
+
+
+def _in_eight_lanes(fun: Function) -> Function:
+    def mapped(hidden: Any, kernel: Any, targets: Any) -> Any:
+        lanes = hidden.reshape(8, -1, hidden.shape[-1]), kernel, targets.reshape(8, -1)
+        return jax.vmap(fun, (0, None, 0))(*lanes).mean()
+
+    return mapped
+
+
+def _surprise(*args: Any) -> Any:
+    return -jaxops.linear_token_stats(*args).log_prob
+
+
+def _on_eight(name: str, data: int, kernel: P, kind: AxisType) -> Case:
+    mesh = AbstractMesh((data, 8 // data), ("data", "model"), (kind, kind))
+    logits = P("data", "model")
+    # Only tensor parallelism on an automatic mesh needs to be spelled out.
+    ours = partial(_MEAN, logits_sharding=logits if data < 8 and mesh.auto_axes else None)
+    stock = mean_of(partial(stock_linear_loss, logits_sharding=logits))
+    name, inputs = f"head[8 cards, {name}, {kind.name.lower()}]", partial(_inputs, _ON_EIGHT)
+    return Case(
+        name, "real", inputs, ours, stock, 2, mesh=mesh, specs=(P("data"), kernel, P("data"))
+    )
+
+
+def _decoder_inputs(rng: Rng, size: Size) -> list[Any]:
+    """0.5 billion parameters, on 8 × 2048 tokens."""
+    real = size == SIZES[REAL]
+    depth, width, inner, classes, length = (
+        (24, 896, 4864, 151_936, 2048) if real else (2, 8, 16, 96, 8)
+    )
+    shapes = [(width, 3 * width), (width, width), (width, inner), (width, inner), (inner, width)]
+    scales = [normals(rng, (depth, width), 0.5) for _ in range(2)]
+    blocks = (*scales, *(normals(rng, (depth, *s), s[0] ** -0.5) for s in shapes))
+    embedding, head = normals(rng, (classes, width)), normals(rng, (width, classes), width**-0.5)
+    return [
+        (embedding, blocks, normals(rng, (width,)), head),
+        labels(rng, (8, length + 1), classes),
+    ]
+
+
+def _decoder() -> Case:
+    """Each block is under `jax.checkpoint`, which is the fastest form of both on an H100."""
+    keep_products = partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
+    ours, stock = (partial(transformer, each, wrap=jax.checkpoint) for each in (True, False))
+    rivals = {"checkpoint": stock, "dots_saveable": partial(stock, wrap=keep_products)}
+    return Case("decoder", "real", _decoder_inputs, ours, partial(transformer, False), 1, rivals)
+
+
+_EACH = jaxops.linear_cross_entropy
+_add(_head("small, mean", SMALL), 0.95, 3.5)
+_add(_head("large, mean", LARGE), 0.95, 1.6)
+MODELS.append(_decoder())
+_add(_tied("small, mean, tied", SMALL), 0.95, 3.5)
+_add(_tied("large, mean, tied", LARGE), 0.95, 1.6)
+_add(_head("large, per token", LARGE, _EACH), 0.95, 1.5)
+_add(_head("large, log_prob", LARGE, _surprise), 0.95, 1.5)
+_add(_head("GPT-2, mean", Sizes(16_384, 1024, 50_257)), 0.85, 2.5)
+_add(_head("large, 1024 tokens", LARGE._replace(tokens=1024)), 0.95, 1 / 1.1)
+_add(_head("small, frozen, mean", SMALL, learned=1), 1, 5)
+_add(_head("small, frozen, per token", SMALL, _EACH, learned=1), 0.95, 5)
+_add(_head("small, frozen, checkpoint", SMALL, learned=1, wrap=jax.checkpoint), 0.95, 5)
+_add(_head("small, evaluation", SMALL, learned=0), 0.9, 3)
+_add(_head("small, evaluation, vmap", SMALL, learned=0, wrap=_in_eight_lanes), 0.8, 3)
+_add(_head("small, mean, vmap", SMALL, wrap=_in_eight_lanes), 0.7, 1)
+for _kind in (AxisType.Auto, AxisType.Explicit):
+    _add(_on_eight("data parallel", 8, P(), _kind), 0.9, 2.5)
+    _add(_on_eight("FSDP", 8, P("data"), _kind), 0.9, 2.5)
+    _add(_on_eight("tensor parallel", 1, P(None, "model"), _kind), 0.9, 2.5)
+    _add(_on_eight("both", 4, P("data", "model"), _kind), 0.9, 2.5)
