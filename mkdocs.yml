@@ -14,7 +14,7 @@ theme:
 nav:
   - Examples and notebooks: index.md
   - The ops: ops.md
-  - Post-training and contrastive losses: recipes.md
+  - Fine-tuning, post-training and contrastive losses: recipes.md
   - Find a NaN, and write a rule: debugging.md
   - The contract: contract.md
   - The sources: sources.md

@@ -44,6 +44,7 @@ class Block(nnx.Module):
 class GPT2(nnx.Module):
     def __init__(self, config, rngs):
         width, epsilon = config["n_embd"], config["layer_norm_epsilon"]
+        self.longest = config["n_positions"]
         self.wte = nnx.Embed(config["vocab_size"], width, rngs=rngs)
         self.wpe = nnx.Embed(config["n_positions"], width, rngs=rngs)
         self.h = nnx.List(

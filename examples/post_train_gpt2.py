@@ -1,16 +1,16 @@
-"""Post-trains DistilGPT2 in four ways, each with jaxops and with stock JAX, and compares.
+"""Post-trains DistilGPT2 in three ways, each with jaxops and with stock JAX, and compares.
 
 Each sequence of the text is cut into a prompt, which no loss counts, and a response.
 """
 
 from functools import partial
 
-import gpt2
 import gpt2_model
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import training
 from flax import nnx
 
 import jaxops
@@ -32,19 +32,6 @@ def reference(model):
 
 
 # Each method returns its loss, `(version, model, batch) -> scalar`, and its batches.
-
-
-def fine_tuning(args, model, sequences, masks):
-    def loss(version, model, batch):
-        tokens, mask = batch
-        hidden, kernel = model.output_layer(tokens[:, :-1])
-        labels = tokens[:, 1:]
-        if version == "jaxops":
-            return jaxops.linear_cross_entropy(hidden, kernel, labels, where=mask, reduction="mean")
-        losses = optax.softmax_cross_entropy_with_integer_labels(hidden @ kernel, labels)
-        return losses.mean(where=mask)
-
-    return loss, list(zip(sequences, masks, strict=True))
 
 
 def distillation(args, model, sequences, masks, temperature=2.0):
@@ -121,22 +108,21 @@ def grpo(args, model, sequences, masks, clip=0.2, kl_weight=0.04, bonus=0.01):
     return loss, [(tokens, mask, before, advantage)] * args.steps
 
 
-METHODS = {method.__name__: method for method in (fine_tuning, distillation, dpo, grpo)}
+METHODS = {method.__name__: method for method in (distillation, dpo, grpo)}
 
 
 def main():
-    parser = gpt2.options(__doc__)
+    parser = training.options(__doc__)
     parser.add_argument("--teacher", default="openai-community/gpt2", help="as --model")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.set_defaults(rate=1e-5)
-    args, model, sequences = gpt2.prepare(parser)
-    prompts = np.random.default_rng(0).uniform(0.4, 0.8, (args.steps, args.batch, 1))
-    masks = np.arange(args.length) >= np.floor(prompts * args.length)
+    args, model, sequences = training.prepare(parser, gpt2_model.load)
+    masks = training.response_masks(args)
 
     for name in args.methods:
         print(f"\n{name}", flush=True)
         loss, batches = METHODS[name](args, model, sequences, masks)
-        gpt2.compare(loss, model, batches, args.rate)
+        training.compare(loss, model, batches, args.rate)
 
 
 if __name__ == "__main__":

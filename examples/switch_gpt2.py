@@ -8,9 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import gpt2
+import gpt2_model
 import jax
 import optax
+import training
 from flax import nnx
 from safetensors.flax import load_file, save_file
 
@@ -36,13 +37,13 @@ def loss(version, model, tokens):
 
 
 def main():
-    args, plain, batches = gpt2.prepare(gpt2.options(__doc__))
+    args, plain, batches = training.prepare(training.options(__doc__), gpt2_model.load)
     tokens = batches[0, :, :-1]
 
     switched = jaxops.nnx.convert(plain)
     check_logits("before training", plain, switched, tokens)
 
-    trained = gpt2.compare(loss, plain, batches, args.rate)
+    trained = training.compare(loss, plain, batches, args.rate)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "state.safetensors"
         save_file({name: v[...] for name, v in named_variables(trained).items()}, file)
