@@ -114,6 +114,49 @@ def _our_stats(*args: Any, **options: Any) -> Any:
     return stats.log_prob + stats.entropy / 4
 
 
+def rollout(rng: Rng, size: Size | Sizes) -> list[Any]:
+    """With the log-probability of each sampled token, and its advantage."""
+    hidden, kernel, targets = labelled(rng, size)
+    old = normals(rng, targets.shape, 0.1)
+    old = old if rng is None else old - np.log(kernel.shape[1])
+    return [hidden, kernel, targets, old, normals(rng, targets.shape)]
+
+
+def with_top_k(rng: Rng, size: Size | Sizes) -> list[Any]:
+    """With the classes and the logits of a teacher's top 32."""
+    hidden, kernel = _projection(rng, size)
+    shape = hidden.shape[0], 32
+    return [hidden, kernel, labels(rng, shape, kernel.shape[1]), normals(rng, shape)]
+
+
+def policy_gradient(
+    logits: Any,
+    targets: Any,
+    old: Any,
+    advantage: Any,
+    loss: Function = cross_entropy_by_comparison,
+) -> Any:
+    """The clipped loss of PPO and GRPO."""
+    ratio = jnp.exp(-loss(logits, targets) - old)
+    return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
+
+
+def top_k_distillation(logits: Any, classes: Any, teacher: Any) -> Any:
+    student = jnp.take_along_axis(logits, classes, -1) - jax.nn.logsumexp(logits, -1, keepdims=True)
+    teacher = jax.nn.log_softmax(teacher.astype(logits.dtype))
+    return (jnp.exp(teacher) * (teacher - student)).sum(-1)
+
+
+def through_linear_loss(name: str, group: str, inputs: Any, fun: Function) -> Case:
+    """The mean of `fun`, beside the same on all logits."""
+
+    def stock(hidden: Any, kernel: Any, *per_token: Any) -> Any:
+        logits = (hidden @ kernel).astype(jnp.promote_types(hidden.dtype, jnp.float32))
+        return fun(logits, *per_token).mean()
+
+    return Case(name, group, inputs, partial(jaxops.linear_loss, fun, reduction="mean"), stock, 2)
+
+
 def mean_of(fun: Function) -> Function:
     return lambda *args: fun(*args).mean()
 
@@ -156,6 +199,9 @@ CHUNKED = [
     Case("linear_token_stats", "chunked", labelled, _our_stats, _stock_stats, 2),
     *_distillation("kl", stock_kl),
     *_distillation("js", stock_js),
+    through_linear_loss("linear_loss[policy gradient]", "chunked", rollout, policy_gradient),
+    through_linear_loss("linear_loss[top-k distillation]", "chunked", with_top_k,
+                        top_k_distillation),
     Case("softmax_contrastive_loss[mean]", "chunked", partial(_pairs, [10]),
          partial(jaxops.softmax_contrastive_loss, reduction="mean"), mean_of(table.clip_loss), 3),
     *_both_reductions("sigmoid_contrastive_loss", partial(_pairs, [10, -10]), table.siglip_loss, 4),

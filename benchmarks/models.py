@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import optax
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -20,7 +21,12 @@ from benchmarks.chunked import (
     mean_of,
     normals,
     optax_linear_loss,
+    policy_gradient,
+    rollout,
     stock_linear_loss,
+    through_linear_loss,
+    top_k_distillation,
+    with_top_k,
 )
 from benchmarks.steps import transformer
 
@@ -38,8 +44,8 @@ def _add(case: Case, speed: float, memory: float) -> None:
     GOALS[case.name] = speed, memory
 
 
-def _inputs(sizes: Sizes, rng: Rng, size: Size) -> list[Any]:
-    return labelled(rng, sizes if size == SIZES[REAL] else _TINY)
+def _inputs(sizes: Sizes, rng: Rng, size: Size, draw: Function = labelled) -> list[Any]:
+    return draw(rng, sizes if size == SIZES[REAL] else _TINY)
 
 
 def _head(
@@ -92,6 +98,11 @@ def _on_eight(name: str, data: int, kernel: P, kind: AxisType) -> Case:
     )
 
 
+def _any_loss(name: str, features: int, draw: Function, fun: Function) -> Case:
+    inputs = partial(_inputs, Sizes(16_384, features, 150_000), draw=draw)
+    return through_linear_loss(f"head[{name}, {features} features]", "real", inputs, fun)
+
+
 def _decoder_inputs(rng: Rng, size: Size) -> list[Any]:
     """0.5 billion parameters, on 8 × 2048 tokens."""
     real = size == SIZES[REAL]
@@ -132,6 +143,11 @@ _add(_head("small, frozen, checkpoint", SMALL, learned=1, wrap=jax.checkpoint), 
 _add(_head("small, evaluation", SMALL, learned=0), 0.9, 3)
 _add(_head("small, evaluation, vmap", SMALL, learned=0, wrap=_in_eight_lanes), 0.8, 3)
 _add(_head("small, mean, vmap", SMALL, wrap=_in_eight_lanes), 0.7, 1)
+_BY_GATHER = partial(policy_gradient, loss=optax.softmax_cross_entropy_with_integer_labels)
+for _features, *_goals in ((896, 0.7, 2.5), (4096, 0.8, 1.8)):
+    _add(_any_loss("policy gradient", _features, rollout, policy_gradient), *_goals)
+    _add(_any_loss("policy gradient by optax", _features, rollout, _BY_GATHER), *_goals)
+    MODELS.append(_any_loss("top-k distillation", _features, with_top_k, top_k_distillation))
 for _kind in (AxisType.Auto, AxisType.Explicit):
     _add(_on_eight("data parallel", 8, P(), _kind), 0.9, 2.5)
     _add(_on_eight("FSDP", 8, P("data"), _kind), 0.9, 2.5)

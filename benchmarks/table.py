@@ -168,9 +168,10 @@ def _kl(p_logits, q_logits):
     return optax.kl_divergence(jax.nn.log_softmax(q_logits), jax.nn.softmax(p_logits))
 
 
-def _js(p_logits, q_logits):
-    middle = jnp.logaddexp(jax.nn.log_softmax(p_logits), jax.nn.log_softmax(q_logits))
-    return (_kl(p_logits, middle) + _kl(q_logits, middle)) / 2
+def _js(p_logits, q_logits, beta=0.5):
+    p, q = jax.nn.log_softmax(p_logits), jax.nn.log_softmax(q_logits)
+    middle = jnp.logaddexp(p + jnp.log(beta), q + jnp.log1p(-beta))
+    return beta * _kl(p_logits, middle) + (1 - beta) * _kl(q_logits, middle)
 
 
 def _weighted_mean(reference):
@@ -187,14 +188,41 @@ def token_stats(hidden, kernel, labels, bias=0.0, softcap=None, temperature=1.0)
     return -cross_entropy(logits, labels), entropy, jax.nn.logsumexp(logits, -1), logits.argmax(-1)
 
 
-def distillation(divergence, hidden, kernel, teacher_hidden, teacher_kernel, temperature=1.0):
-    teacher = jax.lax.stop_gradient(teacher_hidden @ teacher_kernel) / temperature
+def distillation(
+    divergence, hidden, kernel, teacher_hidden, teacher_kernel, temperature=1.0, **options
+):
+    of_teacher = options.pop("teacher_bias", 0.0), options.pop("teacher_softcap", None)
+    teacher = jax.lax.stop_gradient(_logits(teacher_hidden, teacher_kernel, *of_teacher))
+    student = _logits(hidden, kernel, options.pop("bias", 0.0), options.pop("softcap", None))
     form = {"kl": _kl, "reverse_kl": lambda p, q: _kl(q, p), "js": _js}[divergence]
-    return form(teacher, hidden @ kernel / temperature)
+    return form(teacher / temperature, student / temperature, **options)
 
 
-def _distillation(divergence, mean=False):
-    args = {"hidden": "bm", "kernel": "mv", "teacher_hidden": "bf", "teacher_kernel": "fv"}
+def _any_loss(logits, sizes):
+    return jax.nn.logsumexp(logits * sizes[:, None], -1)
+
+
+def _linear_loss(mean):
+    def reference(hidden, kernel, bias, per_token):
+        return _any_loss(hidden @ kernel + bias, per_token)
+
+    def call(hidden, kernel, per_token, **options):
+        return jaxops.linear_loss(_any_loss, hidden, kernel, per_token, **options)
+
+    args = {"hidden": "bm", "kernel": "mv", "bias": "v", "per_token": "b unit"}
+    return by_class(
+        "linear_loss",
+        args | ({"weights": "b positive"} if mean else {}),
+        _weighted_mean(reference) if mean else reference,
+        out="" if mean else "b",
+        options=MEAN if mean else IN_THREES,
+        call=call,
+        variant="mean" if mean else "per_token",
+    )
+
+
+def _distillation(divergence, mean=False, **more):
+    args = {"hidden": "bm", "kernel": "mv", "teacher_hidden": "bf", "teacher_kernel": "fv", **more}
     reference = functools.partial(distillation, divergence)
     return by_class(
         "linear_distillation_loss",
@@ -203,7 +231,7 @@ def _distillation(divergence, mean=False):
         out="" if mean else "b",
         options={"divergence": divergence, **(MEAN if mean else IN_THREES)},
         variant=divergence,
-        frozen=("teacher_hidden", "teacher_kernel"),
+        frozen=tuple(name for name in args if name.startswith("teacher_")),
     )
 
 
@@ -379,6 +407,8 @@ OPS = [
              lambda logits: jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1), largest=3e38),
     by_class("softmax_kl_divergence", {"p_logits": "bv", "q_logits": "bv"}, _kl, largest=1e38),
     by_class("softmax_js_divergence", {"p_logits": "bv", "q_logits": "bv"}, _js, largest=3e38),
+    by_class("softmax_js_divergence", {"p_logits": "bv", "q_logits": "bv", "beta": " unit"}, _js,
+             largest=3e38, variant="beta", raced=False),
     by_class("softmax_cross_entropy", {"logits": "bv"}, cross_entropy, labels=True, largest=3e38),
     by_class("softmax_cross_entropy", {"logits": "bv", "class_weights": "v positive", **PENALTIES},
              cross_entropy, labels=True, variant="options", raced=False),
@@ -393,7 +423,10 @@ OPS = [
     by_class("linear_token_stats", {**NARROW, "temperature": " around_one"},
              lambda **args: _mixed(*token_stats(**args)), labels=True, options=IN_THREES,
              call=lambda **args: _mixed(*jaxops.linear_token_stats(**args))),
-    _distillation("kl", mean=True), _distillation("reverse_kl"), _distillation("js"),
+    _distillation("kl", mean=True), _distillation("reverse_kl"),
+    _distillation("js", beta=" unit", bias="v", softcap=" count", teacher_bias="v",
+                  teacher_softcap=" count"),
+    _linear_loss(mean=False), _linear_loss(mean=True),
     by_class("softmax_contrastive_loss", {**AB, "scale": " unit"}, clip_loss, mask=None,
              options=IN_THREES),
     by_class("sigmoid_contrastive_loss", {**AB, "scale": " unit", "bias": ""}, siglip_loss,

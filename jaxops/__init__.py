@@ -26,6 +26,7 @@ from jaxops._src.ops.arithmetic import maximum, minimum, safe_sqrt, sqrt
 from jaxops._src.ops.chunked.contrastive import sigmoid_contrastive_loss, softmax_contrastive_loss
 from jaxops._src.ops.chunked.distillation import linear_distillation_loss
 from jaxops._src.ops.chunked.linear_cross_entropy import linear_cross_entropy
+from jaxops._src.ops.chunked.linear_loss import linear_loss
 from jaxops._src.ops.chunked.token_stats import TokenStats, linear_token_stats
 from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.gelu import geglu, gelu
@@ -90,6 +91,7 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "linear_distillation_loss",
+    "linear_loss",
     "linear_token_stats",
     "log",
     "log_cosh",

@@ -110,8 +110,8 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
     and are static, except that `where=` and `labels=` may be arrays. The op is jitted, so pass it
     whatever is traced or changes: the functions must not close over that.
 
-    Where the rule multiplies or divides something that comes from the cotangent, a zero stays zero.
-    That guard does not reach into matrix products and loops.
+    Where the rule multiplies or divides something that comes from the cotangent, a zero stays zero,
+    in matrix products and loops too.
 
     A rule that is not linear in its cotangent, such as one that clips, works in reverse mode. Under
     `forward_mode` it is an error, or NaN if it only adds something. Any comparison of the

@@ -25,7 +25,7 @@ OPS = {
     "Losses over classes": "softmax_cross_entropy softmax_entropy softmax_kl_divergence "
     "softmax_js_divergence",
     "Losses that never hold their logits": "linear_cross_entropy linear_token_stats TokenStats "
-    "linear_distillation_loss softmax_contrastive_loss sigmoid_contrastive_loss",
+    "linear_distillation_loss linear_loss softmax_contrastive_loss sigmoid_contrastive_loss",
     "Updates": "l2_sgd_update global_norm clip_by_global_norm",
     "Shapes": "broadcast_dynamic_shape",
 }

@@ -1,4 +1,7 @@
+import contextlib
+import io
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -78,10 +81,15 @@ def log_softmax(x):
     return [each - mp.log(sum(map(mp.exp, x))) for each in x]
 
 
-def js_divergence(a, b):
+def js_divergence(a, b, beta=0.5):
     """In mpmath."""
     pairs = zip(map(mp.exp, log_softmax(a)), map(mp.exp, log_softmax(b)), strict=True)
-    return sum(x * mp.log(2 * x / (p + q)) for p, q in pairs for x in (p, q)) / 2
+    shares = mp.mpf(beta), 1 - mp.mpf(beta)
+    return sum(
+        share * x * mp.log(x / mp.fdot(shares, pair))
+        for pair in pairs
+        for share, x in zip(shares, pair, strict=True)
+    )
 
 
 def normal(rng, *shape, dtype=jnp.float32):
@@ -115,3 +123,14 @@ def recorded(system):
 def for_each(condition=lambda op: True):
     """Runs a test on each row that meets the condition."""
     return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)
+
+
+def run_page(page):
+    """The names that a page's blocks share. A `print(...)  # text` must print that text."""
+    names = {}
+    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(compile(block, page.name, "exec"), names)
+        promised = re.findall(r"^ *print\(.*\)(?:  |\n *)# (.*)$", block, re.MULTILINE)
+        assert printed.getvalue().splitlines() == promised, printed.getvalue()
+    return names

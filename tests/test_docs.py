@@ -1,10 +1,7 @@
 """Every docstring example, and every Python block of the README and the manual, runs."""
 
-import contextlib
 import doctest
-import io
 import pkgutil
-import re
 from pathlib import Path
 
 import jax
@@ -15,6 +12,7 @@ import pytest
 
 import jaxops
 from scripts import write_reference
+from tests.helpers import run_page
 
 matplotlib.use("agg")
 
@@ -49,15 +47,9 @@ def test_docstring(name):
     assert failed == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name != "recipes.md"], ids=lambda p: p.name)
 def test_page(page):
-    """A page's blocks share their names. A `print(...)  # text` must print that text."""
-    names = {}
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            exec(compile(block, page.name, "exec"), names)
-        promised = re.findall(r"^ *print\(.*\)(?:  |\n *)# (.*)$", block, re.MULTILINE)
-        assert printed.getvalue().splitlines() == promised
+    run_page(page)  # `test_recipes.py` runs that one
 
 
 def test_the_reference_lists_every_public_name():

@@ -35,4 +35,5 @@ def install(package: ModuleType) -> None:
         contents = {member: getattr(package, member) for member in members.split()}
         vars(module).update(contents, __all__=list(contents))
         sys.modules[module.__name__] = module
-        setattr(package, name, module)
+        # `linear_loss` is also a function, which then has to stand in for its module.
+        vars(vars(package).setdefault(name, module)).update(contents, __all__=list(contents))

@@ -141,7 +141,8 @@ def mask(op: str, where: Any, shape: Shape) -> Any:
     if not has_kind(x, jnp.bool_, jnp.integer) and 0 not in x.shape:
         raise TypeError(
             f"{op}: `where` must be an array of booleans, got dtype {x.dtype}; "
-            "it selects entries and does not weigh them"
+            "it selects entries and does not weigh them. Pass `where=mask > 0`, or `weights=` to a "
+            "loss that takes them"
         )
     check_broadcast(op, "where", x.shape, shape)
     return x.astype(bool)

@@ -1,42 +1,130 @@
-"""Gives a backward rule that someone else wrote the guard for zero cotangents."""
+"""Rewrites a backward pass so that a zero cotangent, times or over anything, is zero."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxops._src.core.jaxprs import evaluate, opened
+from jaxops._src.core.jaxprs import as_written, evaluate, opened
+from jaxops._src.core.lanes import max_over_lanes
+from jaxops._src.core.origins import (
+    PRODUCTS,
+    Inner,
+    Origin,
+    cotangent_operand,
+    follow,
+    inner_jaxprs,
+)
+
+_Compute = Callable[..., Array]
 
 
-def _run(closed: Any, args: Sequence[Any], tainted: Sequence[bool]) -> list[tuple[Any, bool]]:
-    """The results of a jaxpr, and whether each comes from the cotangent."""
+def _factor(compute: _Compute, g: Array, x: Array) -> Array:
+    return compute(g, jnp.where((g == 0) & ~jnp.isfinite(x), jnp.zeros_like(x), x))
+
+
+def _divisor(compute: _Compute, g: Array, x: Array) -> Array:
+    harmful = (x == 0) | jnp.isnan(x)
+    if jnp.iscomplexobj(x):  # where a quotient by inf is NaN
+        return compute(g, jnp.where((g == 0) & (harmful | jnp.isinf(x)), jnp.ones_like(x), x))
+    return compute(g, jnp.where((g == 0) & harmful, jnp.full_like(x, jnp.inf), x))
+
+
+def _sum_of_products(compute: _Compute, g: Array, x: Array) -> Array:
+    """A matrix product or a convolution. It takes two more only where that could change it."""
+    plain = compute(g, x)
+    if jax.typeof(plain).sharding.spec.unreduced:  # JAX can only add such an array
+        return plain
+
+    def repaired() -> Array:
+        bad = ~jnp.isfinite(x)
+        meets = compute((g != 0).astype(g.dtype), bad.astype(x.dtype))
+        return jnp.where(meets != 0, plain, compute(g, jnp.where(bad, jnp.zeros_like(x), x)))
+
+    # Either check will do, and a sum is the cheapest pass that keeps a NaN.
+    checked = x if isinstance(x.size + plain.size, int) and x.size < plain.size else plain
+    spoiled = max_over_lanes(~jnp.isfinite(lax.stop_gradient(checked).sum()))
+    return lax.cond(~spoiled, lambda: plain, repaired)
+
+
+def _solution(compute: _Compute, g: Array, matrix: Array, *, left_side: bool) -> Array:
+    """A triangular solve, in which a right-hand side of zeros has the solution zero."""
+    y, idle = compute(g, matrix), (g == 0).all(-2 if left_side else -1, keepdims=True)
+    return jnp.where(idle & jnp.isnan(y), jnp.zeros_like(y), y)
+
+
+def _product(eqn: Any, args: Sequence[Any], k: int) -> Array:
+    """A product whose operand `k` is a cotangent."""
+    name, other = eqn.primitive.name, eqn.invars[1 - k]
+
+    def compute(g: Array, x: Array) -> Array:
+        return evaluate(eqn, *((x, g) if k else (g, x)), *args[2:])[0]
+
+    if isinstance(other, Literal) and np.all(np.isfinite(other.val) & (other.val != 0)):
+        return compute(args[k], args[1 - k])
+    rules: dict[str, _Compute] = {
+        "mul": _factor,
+        "div": _divisor,
+        "triangular_solve": partial(_solution, left_side=eqn.params.get("left_side", True)),
+    }
+    return rules.get(name, _sum_of_products)(
+        compute, jnp.asarray(args[k]), jnp.asarray(args[1 - k])
+    )
+
+
+def _multiplies(inner: Inner) -> bool:
+    """Whether there is anything to guard."""
+    eqns = opened(inner.jaxpr)[0].eqns
+    nested = (x for eqn in eqns for x in inner_jaxprs(eqn, [Origin.COTANGENT] * len(eqn.invars)))
+    return any(eqn.primitive.name in PRODUCTS for eqn in eqns) or any(map(_multiplies, nested))
+
+
+def _rewritten(param: Any, inner: Inner) -> Any:
+    """The parameter of an equation, with guards in one of its jaxprs."""
+    types = (v.aval for v in opened(inner.jaxpr)[0].invars)
+    new = jax.make_jaxpr(partial(_run, inner.jaxpr, inner.origins))(*types)
+    new = new if hasattr(inner.jaxpr, "consts") else new.jaxpr
+    if inner.place is None:
+        return new
+    items = [*param[: inner.place], new, *param[inner.place + 1 :]]
+    return getattr(param, "_make", tuple)(items)
+
+
+def _step(eqn: Any, origins: Sequence[Origin], args: Sequence[Any]) -> Sequence[Any]:
+    if (k := cotangent_operand(eqn, origins)) is not None:
+        return [_product(eqn, args, k)]
+    params, moves = dict(eqn.params), set(origins) - {Origin.OTHER}
+    for inner in filter(_multiplies, inner_jaxprs(eqn, origins) if moves else []):
+        if eqn.primitive.name == "shard_map":  # whose body can be traced only inside one
+            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+            body = partial(_run, inner.jaxpr, inner.origins)
+            return jax.shard_map(body, **options, axis_names=params["newly_manual_axes"])(*args)
+        params[inner.param] = _rewritten(params[inner.param], inner)
+    return evaluate(eqn.replace(params=params), *args)
+
+
+def _run(closed: Any, origins: Sequence[Origin], *args: Any) -> tuple[Any, ...]:
     jaxpr, consts = opened(closed)
-    env = {v: (x, False) for v, x in zip(jaxpr.constvars, consts, strict=True)}
-    env |= zip(jaxpr.invars, zip(args, tainted, strict=True), strict=True)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
-    def read(v: Any) -> tuple[Any, bool]:
-        return (v.val, False) if isinstance(v, Literal) else env[v]
+    def read(v: Any) -> Any:
+        return v.val if isinstance(v, Literal) else env[v]
 
-    for eqn in jaxpr.eqns:
-        x, flags = ([read(v)[i] for v in eqn.invars] for i in (0, 1))
-        name = eqn.primitive.name
-        if name == "jit" and any(flags):
-            results = _run(eqn.params["jaxpr"], x, flags)
-        else:
-            if (name == "mul" and sum(flags) == 1) or (name == "div" and flags == [True, False]):
-                k = flags.index(False)
-                harmful = ~jnp.isfinite(x[k]) | ((x[k] == 0) & (name == "div"))
-                x[k] = jnp.where((x[1 - k] == 0) & harmful, jnp.ones_like(x[k]), x[k])
-            results = [(y, any(flags)) for y in evaluate(eqn, *x)]
+    for eqn, given in zip(jaxpr.eqns, follow(closed, origins).operands, strict=True):
+        with as_written(eqn):
+            results = _step(eqn, given, list(map(read, eqn.invars)))
         env.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return tuple(map(read, jaxpr.outvars))
 
 
 def guarded(fun: Callable[[Any], Any], g: Any) -> Any:
     """`fun(g)`, in which a zero that comes from `g`, times or over anything else, is zero."""
     program, shapes = jax.make_jaxpr(fun, return_shape=True)(g)
     leaves = jax.tree.leaves(g)
-    results = _run(program, leaves, [True] * len(leaves))
-    return jax.tree.unflatten(jax.tree.structure(shapes), [y for y, _ in results])
+    results = _run(program, [Origin.COTANGENT] * len(leaves), *leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -142,6 +142,7 @@ def differentiable(
 
     def op(*args: Any, **options: Any) -> Any:
         selectors = _take_selectors(options)
+        no_gradients = dict.fromkeys(selectors)  # a closure over the arrays would leak them
         structure: Any  # jaxlib's PyTreeDef has no annotations
         inputs, structure = jax.tree.flatten((args, selectors), lambda x: x is None)
 
@@ -152,7 +153,7 @@ def differentiable(
             )
 
         def learned(live: Live) -> Any:
-            return structure.unflatten([i in live for i in range(len(inputs))])[0]
+            return structure.unflatten([i in live for i in range(structure.num_leaves)])[0]
 
         def value(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
             y, saved = call(forward, inputs, learned=learned(live))
@@ -167,7 +168,7 @@ def differentiable(
         ) -> tuple[Array | None, ...]:
             hints = {"learned": learned(live), "foreseen": foreseen}
             raw = _as_one_step(call, backward, inputs, g[0] if has_aux else g, saved, **hints)
-            raw = structure.flatten_up_to((tuple(raw), dict.fromkeys(selectors)))
+            raw = structure.flatten_up_to((tuple(raw), no_gradients))
             return tuple(map(_fit, raw, _arrays(inputs)))
 
         def unguarded(rule: Backward, g: Any, saved: Any, inputs: Sequence[Any]) -> Any:

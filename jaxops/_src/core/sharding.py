@@ -4,10 +4,18 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxops._src.core.dtypes import is_key
+
 AxisName = Hashable | None
+
+
+def varying(x: Array) -> frozenset[Any]:
+    """The axes of a `shard_map` along which `x` may differ between devices."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
 def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
@@ -17,9 +25,6 @@ def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
     across devices.
     """
 
-    def varying(x: Array) -> frozenset[Any]:
-        return frozenset(jax.typeof(x).manual_axis_type.varying)
-
     def vary(x: Array) -> Array:
         missing, reduced = names - varying(x), jax.typeof(x).manual_axis_type.reduced
         for axes in (missing & reduced, missing - reduced):  # a cast takes one kind of axis
@@ -28,6 +33,19 @@ def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
 
     names = frozenset().union(*(varying(x) for x in args if x is not None))
     return tuple(None if x is None else vary(x) for x in args)
+
+
+def vary_as(x: Array, model: Array) -> Array:
+    """Undoes `vary_together` for an array that was the model: all devices take the first's."""
+    names = tuple(sorted(varying(x) - varying(model), key=str))
+    if not names:
+        return x
+    if is_key(x):
+        data = vary_as(jax.random.key_data(x), model)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    x = lax.psum(jnp.where(lax.axis_index(names) == 0, x, jnp.zeros_like(x)), names).astype(x.dtype)
+    reduced = tuple(jax.typeof(model).manual_axis_type.reduced)
+    return lax.pcast(x, reduced, to="reduced") if reduced else x
 
 
 def layout(x: Array) -> tuple[Any, ...]:

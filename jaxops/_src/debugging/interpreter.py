@@ -10,19 +10,10 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.ref import AbstractRef
 
-from jaxops._src.core.jaxprs import evaluate, opened
+from jaxops._src.core.jaxprs import CALLS, evaluate, opened, scan_layout
 from jaxops._src.debugging import blame
 from jaxops._src.debugging.blame import Event, Trail, Value
 from jaxops._src.debugging.places import Place
-
-#: The primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
 
 
 def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Value:
@@ -90,8 +81,8 @@ class Interpreter:
 
     def _step(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
         name = eqn.primitive.name
-        if name in _CALLS:
-            return self.run(eqn.params[_CALLS[name]], inputs, place)
+        if name in CALLS:
+            return self.run(eqn.params[CALLS[name]], inputs, place)
         if name == "cond":
             return self.run(eqn.params["branches"][int(inputs[0].array)], inputs[1:], place)
         if name in ("scan", "while"):
@@ -120,12 +111,9 @@ class Interpreter:
         return carry
 
     def _scan(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
-        body, length = opened(eqn.params["jaxpr"])[0], eqn.params["length"]
-        whole, carried = (
-            sum(a.aval.shape == b.aval.shape for a, b in zip(*pair, strict=True))
-            for pair in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
-        )
-        consts, carry, rows = inputs[: whole - carried], inputs[whole - carried : whole], {}
+        (fixed, carried), length = scan_layout(eqn), eqn.params["length"]
+        whole = fixed + carried
+        consts, carry, rows = inputs[:fixed], inputs[fixed:whole], {}
         for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
             args = [*consts, *carry, *(_row(x, i) for x in inputs[whole:])]
             results = self.run(eqn.params["jaxpr"], args, place._replace(iteration=i))

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks.race import relative_error
-from benchmarks.table import cotangent, distillation, linear_loss, token_stats
+from benchmarks.table import cotangent, cross_entropy, distillation, linear_loss, token_stats
 from jaxops import linear_cross_entropy
 from jaxops._src.ops.chunked.engine import plan, rule
 from jaxops._src.ops.chunked.engine.loss import Traits
@@ -261,6 +261,43 @@ def test_a_frozen_student_forms_its_gradient_for_each_token(rng, settings):
     exact = run_in_float64(partial(distillation, "kl"), hidden, kernel, *teacher)
     close(found[0], exact[0], 1e-5, 0)
     assert relative_error(found[1], [exact[1]]) < 3e-3
+
+
+@pytest.mark.parametrize("walk", WALKS)
+def test_any_loss_in_each_form(rng, settings, walk):
+    tokens, reduction, learns, forms = WALKS[walk]
+    hidden, kernel, labels = _half(rng, tokens)
+    where, gains = rng.uniform(size=tokens) < 0.4, normal(rng, tokens)
+
+    def fun(logits, labels, gains):
+        return gains * cross_entropy(logits, labels)
+
+    def ours(hidden, kernel):
+        options = {"where": where, "reduction": reduction, "num_classes": 190}
+        junk = np.where(where, gains, nan)
+        return jaxops.linear_loss(
+            fun, hidden, kernel.at[:, 190:].set(nan), labels % 190, junk, **options
+        )
+
+    def stock(hidden, kernel):
+        losses = where * fun(hidden @ kernel[:, :190], labels % 190, gains)
+        return losses if reduction == "none" else losses.sum() / where.sum()
+
+    found = run(ours, hidden, kernel) if learns else run(lambda x: ours(x, kernel), hidden)
+    exact = run_in_float64(stock, hidden, kernel)
+    close(found[0], exact[0], 1e-5, 1e-6)
+    assert relative_error(found[1:], exact[1 : len(found)]) < 3e-3
+    assert settings[-1] is forms["accelerator"]
+
+
+@ONE_PASS
+def test_one_pass_beside_padding(rng, settings, walk):
+    hidden, kernel, labels = _half(rng, WALKS[walk][0], 190)
+    (ours, _), (_, exact) = _stepper(walk, labels, num_classes=190), _stepper(walk, labels)
+    padded = jnp.pad(kernel, [(0, 0), (0, 12)], constant_values=nan)
+    y, dhidden, *dkernel = ours(hidden, padded, np.zeros(202, np.float32))
+    expected = exact(hidden, kernel, np.zeros(190, np.float32))
+    _assert_accurate((y, dhidden, *(x[:, :190] for x in dkernel)), expected)
 
 
 @ONE_PASS

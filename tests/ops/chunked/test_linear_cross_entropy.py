@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy, softmax_cross_entropy
-from tests.helpers import close, inf, normal, run, run_in_float64
+from tests.helpers import close, inf, nan, normal, run, run_in_float64
 
 for_each_form = pytest.mark.parametrize("reduction", ["none", "sum"])
 
@@ -81,3 +81,29 @@ def test_a_weight_of_zero_cancels_an_infinite_loss(features):
 def test_a_transposed_kernel_is_pointed_out():
     with pytest.raises(ValueError, match=r"`kernel` must have shape \(4, vocabulary\).*transpose"):
         linear_cross_entropy(np.ones((2, 4)), np.ones((9, 4)), [0, 1])
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_label_out_of_range_with_a_weight_of_zero_is_left_out(rng, reduction):
+    hidden, kernel = normal(rng, 4, 3), normal(rng, 3, 5)
+    labels, weights = np.array([1, -100, 4, 5]), np.float32([2, 0, 0, 0])
+    kept = np.array([True, False, True, False])
+
+    def ours(hidden, kernel, weights):
+        return linear_cross_entropy(hidden, kernel, labels, weights=weights, reduction=reduction)
+
+    def stock(hidden, kernel, weights):
+        losses = kept * weights * linear_loss(hidden, kernel, labels * kept)
+        return losses if reduction == "none" else losses.sum() / (kept * weights).sum()
+
+    expected = run_in_float64(stock, hidden, kernel, weights)
+    close(run(ours, np.where(kept[:, None], hidden, nan), kernel, weights), expected)
+    close(ours(hidden, kernel, weights), expected[0])
+    assert expected[3][2] != 0  # with a valid label, a weight of 0 has a gradient
+    with pytest.raises(ValueError, match="`labels` must lie in"):
+        ours(hidden, kernel, weights + 1)
+
+
+def test_a_float_mask_is_pointed_to_weights():
+    with pytest.raises(TypeError, match=r"`where` must be an array of booleans.*`weights=`"):
+        linear_cross_entropy(np.eye(2), np.eye(2), [0, 1], where=[1.0, 0.0])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -37,6 +39,8 @@ def test_the_divergence_of_close_distributions():
         ([1, 2, 3, 4], [1, 2, 3, 4 + 2**-20]),
         ([0.1, 0.2, 0.3], [1e6, 1e6 + 0.125, 1e6 + 0.25]),
         ([21, 0, -2], [20.5, 0, -2]),
+        ([0, -11, -2], [0, -10.5, -2]),
+        ([0, -12.5, -2], [0, -11.9, -2]),
         ([40, 0, -2], [30, 1, -2]),
         ([0, -200, -1], [0, -3, -1.25]),
         ([0, -1, -2], [0, -1, -3e38]),
@@ -88,3 +92,41 @@ def test_js_of_disjoint_and_masked_classes():
     close(run(js, [0, -inf, -inf], [-inf, 5, -inf]), (np.log(2), np.zeros(3), np.zeros(3)))
     close(run(js, [0, 1, -inf], [1, 0, 0], g=1), exactly(js_divergence, [0, 1, -200], [1, 0, 0]))
     close(run(js, [-inf, -inf], [0, 1]), (0.0, np.zeros(2), np.zeros(2)))
+
+
+@pytest.mark.parametrize("beta", [2.0**-16, 0.1, 0.5, 0.75, 1 - 2.0**-16])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([0, 1, -130], [1, 0, -140]),
+        ([1, 2, 3, 4], [1, 2 + 2**-22, 3, 4]),
+        ([0, 0.9, 2], [0, 2, 1.1]),
+        ([0, -50, 3], [-60, 1, 2]),
+    ],
+)
+def test_js_keeps_its_digits_at_any_beta(a, b, beta):
+    y, *grads = run(partial(jaxops.softmax_js_divergence, beta=beta), a, b, g=1)
+    exact, *slopes = exactly(partial(js_divergence, beta=beta), a, b)
+    close(y, exact, 1e-5, 0)
+    for found, right in zip(grads, slopes, strict=True):
+        close(found, right, 0, 1e-5 * np.abs(right).max())
+
+
+def test_js_of_disjoint_classes_is_the_entropy_of_beta():
+    js = partial(jaxops.softmax_js_divergence, [0, -inf], [-inf, 0])
+    close(
+        jax.value_and_grad(lambda x: js(beta=x))(0.2), (special.entr([0.2, 0.8]).sum(), np.log(4))
+    )
+
+
+@pytest.mark.parametrize("beta", [0, 1, -0.5, np.float32(1.5)])
+def test_beta_lies_strictly_between_0_and_1(beta):
+    js = partial(jaxops.softmax_js_divergence, [0, 1], [1, 0])
+    with pytest.raises(ValueError, match="softmax_js_divergence: `beta` must lie strictly"):
+        js(beta=beta)
+    assert np.isnan(jax.jit(lambda x: js(beta=x))(beta))
+
+
+def test_the_slopes_of_an_infinite_divergence():
+    found = run(jaxops.softmax_kl_divergence, [0, 0], [0, -inf], g=1)
+    equal(found, (inf, [-inf, inf], [0.5, -0.5]))

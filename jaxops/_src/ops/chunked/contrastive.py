@@ -1,18 +1,30 @@
-"""Losses that tell each of N pairs from the N × (N - 1) mismatches."""
+"""Losses that tell each pair from its mismatches."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
+from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import chain, public
+from jaxops._src.core.sharding import shard_like
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.logistic import negative_log_sigmoid, sigmoid_numerators
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Head, Operands, Results, Tiles, Traits
+from jaxops._src.ops.chunked.engine.loss import (
+    ChunkLoss,
+    Head,
+    Operands,
+    Results,
+    TileCotangents,
+    Tiles,
+    Traits,
+)
 from jaxops._src.ops.chunked.engine.run import chunked
 from jaxops._src.ops.chunked.engine.tile import Tile
 from jaxops._src.ops.chunked.scaling import scale_logits, scale_logits_backward
@@ -32,16 +44,33 @@ class _Both(NamedTuple):
     """The summaries of each pair's row and of its column."""
 
     row: Summary
-    column: Summary
+    column: Summary | None
+
+
+def _products(tile: Tile) -> Array:
+    """`a @ b.T`, or -inf for a mismatch that is left out. A pair itself never is."""
+    x = tile.logits
+    if not tile.per_token:
+        return x
+    (row_group, row_kept), (group, kept) = tile.per_token, tile.columns.per_class
+    negative = (row_group != group[None]) & row_kept & kept[None]
+    return masked(x, negative | is_label(x, tile.positions, 1), -jnp.inf)
 
 
 @dataclass(frozen=True)
 class _Softmax:
-    traits = Traits(reads_columns=True)
+    symmetric: bool
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(reads_columns=self.symmetric)
 
     def summarize(self, tiles: Tiles, params: _Affine) -> _Both:
         def of_tile(tile: Tile) -> _Both:
-            x, positions = scale_logits(tile.logits, params.scale), tile.positions
+            x, positions = scale_logits(_products(tile), params.scale), tile.positions
+            rows = summarize(x, positions, 1, smooth=False)
+            if not self.symmetric:
+                return _Both(rows, None)
             columns = summarize(x, tile.classes[None], 0, smooth=False)
             # A tile holds whole columns. A pair whose column is elsewhere gets that of nothing.
             nothing = summarize(jnp.full_like(positions, -jnp.inf, x.dtype), None, 1, smooth=False)
@@ -49,26 +78,30 @@ class _Softmax:
             def by_pair(found: Array, absent: Array) -> Array:
                 return jnp.where(positions < 0, absent, found[0][positions])
 
-            rows = summarize(x, positions, 1, smooth=False)
             return _Both(rows, jax.tree.map(by_pair, columns, nothing))
 
-        return tiles(of_tile, lambda a, b: _Both(*map(merge, a, b)))
+        return tiles(
+            of_tile, partial(jax.tree.map, merge, is_leaf=lambda x: isinstance(x, Summary))
+        )
 
     def value(self, summary: _Both, labels: Array, params: _Affine) -> tuple[Results, None]:
-        return Results(terms(summary.row).nll / 2 + terms(summary.column).nll / 2), None
+        row, column = summary
+        losses = terms(row).nll if column is None else terms(row).nll / 2 + terms(column).nll / 2
+        return Results(losses), None
 
     def backward(
         self, g: Results, summary: _Both, tile: Tile, params: _Affine
-    ) -> tuple[Array, _Affine]:
-        x, zero = scale_logits(tile.logits, params.scale), jnp.zeros_like(g.losses)
-        dterms = Terms(g.losses / 2, zero, zero)
-        dturned, turned = jax.tree.map(lambda x: x[tile.classes].T, (dterms, summary.column))
+    ) -> TileCotangents[_Affine]:
+        products, zero = _products(tile), jnp.zeros_like(g.losses)
+        x = scale_logits(products, params.scale)
+        dterms = Terms(g.losses / 2 if self.symmetric else g.losses, zero, zero)
         dx = logits_cotangent(dterms, summary.row, x, tile.positions, 1)
-        dx += jnp.where(
-            x == -jnp.inf, 0, logits_cotangent(dturned, turned, x, tile.classes[None], 0)
-        )
-        dlogits, dscale = scale_logits_backward(dx, tile.logits, params.scale)
-        return dlogits, _Affine(dscale, jnp.zeros_like(dscale))
+        if summary.column is not None:
+            dturned, turned = jax.tree.map(lambda x: x[tile.classes].T, (dterms, summary.column))
+            has_loss = (x != -jnp.inf) & (tile.classes < x.shape[0])[None]
+            dx += masked(logits_cotangent(dturned, turned, x, tile.classes[None], 0), has_loss)
+        dlogits, dscale = scale_logits_backward(masked(dx, x != -jnp.inf), products, params.scale)
+        return TileCotangents(dlogits, _Affine(dscale, jnp.zeros_like(dscale)))
 
     def label_slope(self, params: _Affine) -> Array:
         return params.scale
@@ -76,7 +109,7 @@ class _Softmax:
 
 def _margins(tile: Tile, params: _Affine) -> tuple[Array, Array]:
     """How far each logit lies on the right side of 0, and the sign of that side."""
-    x = scale_logits(tile.logits, params.scale) + params.bias
+    x = scale_logits(_products(tile), params.scale) + params.bias
     sign = jnp.where(is_label(x, tile.positions, 1), jnp.ones_like(x), -1)
     return sign * x, sign
 
@@ -97,15 +130,30 @@ class _Sigmoid:
 
     def backward(
         self, g: Results, summary: Array, tile: Tile, params: _Affine
-    ) -> tuple[Array, _Affine]:
+    ) -> TileCotangents[_Affine]:
         margins, sign = _margins(tile, params)
         _, down, total = sigmoid_numerators(margins)
         dx = chain(g.losses, -sign * down / total)
-        dlogits, dscale = scale_logits_backward(dx, tile.logits, params.scale)
-        return dlogits, _Affine(dscale, dx.sum())
+        dlogits, dscale = scale_logits_backward(dx, _products(tile), params.scale)
+        return TileCotangents(dlogits, _Affine(dscale, dx.sum()))
 
     def label_slope(self, params: _Affine) -> Array:
         return params.scale
+
+
+def _check_groups(op: str, groups: Any, count: int) -> Any:
+    """An integer for each row of `b`. By default each is a group of its own."""
+    if groups is None:
+        return jnp.arange(count, dtype=jnp.int32)
+    x = check.as_array(op, "groups", groups, "integers")
+    if not check.has_kind(x, jnp.integer, jnp.bool_) and 0 not in x.shape:
+        raise TypeError(f"{op}: `groups` must be an array of integers, got dtype {x.dtype}")
+    if x.shape != (count,):
+        raise ValueError(
+            f"{op}: `groups` must have shape ({count},), one for each row of `b`, got {x.shape}"
+        )
+    # Hashes of 64 bits could meet in JAX's 32.
+    return x if isinstance(x, Array) else np.unique(x, return_inverse=True)[1].astype(np.int32)
 
 
 def _contrast(
@@ -114,23 +162,41 @@ def _contrast(
     a: ArrayLike,
     b: ArrayLike,
     params: _Affine,
+    groups: ArrayLike | None,
+    where: ArrayLike | None,
     reduction: Reduction,
     chunk_size: int | None,
 ) -> Array:
     rows, columns = check.real(op, "a", a), check.real(op, "b", b)
     if len(check.shape_of(rows)) != 2:
         raise ValueError(f"{op}: `a` must have shape (pairs, features), got {check.shape_of(rows)}")
-    if check.shape_of(columns) != rows.shape:
+    (pairs, features), shape = rows.shape, check.shape_of(columns)
+    if len(shape) != 2 or shape[1] != features or not shape[0] >= pairs:
         raise ValueError(
-            f"{op}: `b` must have the shape of `a`, {rows.shape}, got {check.shape_of(columns)}"
+            f"{op}: `b` must have the shape of `a`, {rows.shape}, or more rows, got {shape}"
         )
-    pairs = jnp.arange(rows.shape[0], dtype=jnp.int32)
-    if rows.shape[0] == 0:  # no pairs have no losses, but the engine needs a column
-        loss, columns = _Sigmoid(), jnp.pad(columns, [(0, 1), (0, 0)])
+    group, mask = _check_groups(op, groups, shape[0]), check.mask(op, where, shape[:1])
+    per_class: tuple[Array, ...] = ()
+    if pairs == 0:  # no pairs have no losses, but the engine needs a column
+        loss, columns, mask = _Sigmoid(), jnp.pad(columns, [(0, 1), (0, 0)]), None
         params = _Affine(jnp.zeros(()), jnp.zeros(()))
-    operands = Operands(Head(rows, columns.T), params)
+    elif groups is not None or mask is not None:
+        kept = jnp.broadcast_to(True if mask is None else mask, shape[:1])
+        per_class = tuple(shard_like(jnp.asarray(x), jnp.zeros(1)) for x in (group, kept))
+        if mask is not None:
+            columns, mask = (
+                masked(jnp.asarray(columns), per_class[1][:, None], 0),
+                per_class[1][:pairs],
+            )
+    per_token = tuple(x[:pairs, None] for x in per_class)
     results, _ = chunked(
-        op, loss, operands, labels=pairs, reduction=reduction, chunk_size=chunk_size
+        op,
+        loss,
+        Operands(Head(rows, columns.T), params, per_token=per_token, per_class=per_class),
+        labels=jnp.arange(pairs, dtype=jnp.int32),
+        where=mask,
+        reduction=reduction,
+        chunk_size=chunk_size,
     )
     return results.losses
 
@@ -141,6 +207,9 @@ def softmax_contrastive_loss(
     b: ArrayLike,
     scale: ArrayLike,
     *,
+    symmetric: bool = True,
+    groups: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     reduction: Reduction = "none",
     chunk_size: int | None = None,
 ) -> Array:
@@ -152,11 +221,18 @@ def softmax_contrastive_loss(
 
     Args:
         a: Embeddings of shape `(pairs, features)`, usually from `normalize`.
-        b: Their partners, in the same order and shape.
+        b: Their partners, in the same order. Any further rows are negatives for every row of `a`,
+            and have no loss of their own.
         scale: A scalar, the inverse of the temperature.
-        reduction: `"none"`, `"sum"`, or `"mean"` over the pairs.
-        chunk_size: At most this many columns in a chunk. It changes speed, memory and rounding
-            only.
+        symmetric: Without it the loss is the cross entropy of the row alone, as in the ranking
+            loss of sentence-transformers.
+        groups: An integer for each row of `b`. Mismatches within a group are left out, so give
+            duplicates the same number.
+        where: A flag for each row of `b`. A pair that it excludes has no loss, and neither of its
+            halves is a negative. So padding a batch changes nothing.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the pairs that are kept.
+        chunk_size: At most this many rows, or columns, in a chunk. It changes speed, memory and
+            rounding only.
 
     Examples:
         >>> print(jaxops.softmax_contrastive_loss(jnp.eye(2), jnp.eye(2), 1.0))
@@ -164,7 +240,8 @@ def softmax_contrastive_loss(
     """
     op = "softmax_contrastive_loss"
     params = _Affine(check.scalar(op, "scale", scale), check.scalar(op, "bias", 0.0))
-    return _contrast(op, _Softmax(), a, b, params, reduction, chunk_size)
+    loss = _Softmax(check.flag(op, "symmetric", symmetric))
+    return _contrast(op, loss, a, b, params, groups, where, reduction, chunk_size)
 
 
 @public
@@ -174,6 +251,8 @@ def sigmoid_contrastive_loss(
     scale: ArrayLike,
     bias: ArrayLike,
     *,
+    groups: ArrayLike | None = None,
+    where: ArrayLike | None = None,
     reduction: Reduction = "none",
     chunk_size: int | None = None,
 ) -> Array:
@@ -185,10 +264,13 @@ def sigmoid_contrastive_loss(
 
     Args:
         a: Embeddings of shape `(pairs, features)`, usually from `normalize`.
-        b: Their partners, in the same order and shape.
+        b: Their partners, in the same order. Any further rows are negatives for every row of `a`,
+            and have no loss of their own.
         scale: A scalar, the inverse of the temperature.
         bias: A scalar that is added to every logit.
-        reduction: `"none"`, `"sum"`, or `"mean"` over the pairs.
+        groups: As in `softmax_contrastive_loss`.
+        where: As in `softmax_contrastive_loss`.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the pairs that are kept.
         chunk_size: At most this many rows, or columns, in a chunk. It changes speed, memory and
             rounding only.
 
@@ -198,4 +280,4 @@ def sigmoid_contrastive_loss(
     """
     op = "sigmoid_contrastive_loss"
     params = _Affine(check.scalar(op, "scale", scale), check.scalar(op, "bias", bias))
-    return _contrast(op, _Sigmoid(), a, b, params, reduction, chunk_size)
+    return _contrast(op, _Sigmoid(), a, b, params, groups, where, reduction, chunk_size)

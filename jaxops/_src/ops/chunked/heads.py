@@ -1,5 +1,7 @@
 """Checks the output layers that users pass."""
 
+from typing import Any, NamedTuple
+
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.ops.chunked.engine.loss import Head
@@ -22,3 +24,25 @@ def check_head(
         return Head(h, w)
     meaning = "one offset for each class"
     return Head(h, w, check.parameter(op, f"{prefix}bias", bias, w.shape[1:], meaning))
+
+
+class Classes(NamedTuple):
+    """How many classes there are."""
+
+    number: int
+    if_padded: int | None
+    """The same, if a kernel has more columns."""
+
+
+def check_classes(op: str, num_classes: Any, *heads: Head, slices: int = 1) -> Classes:
+    """The classes of heads of which this device has one of so many slices."""
+    widths = [head.kernel.shape[1] * slices for head in heads]
+    if num_classes is None:
+        return Classes(widths[0], None)
+    count = check.integer(op, "num_classes", num_classes, "None or a static integer")
+    if not 1 <= count <= min(widths):
+        raise ValueError(
+            f"{op}: `num_classes` must lie between 1 and the {min(widths)} columns of the "
+            f"{'narrower ' if len(set(widths)) > 1 else ''}kernel, got {count}"
+        )
+    return Classes(count, count if count < max(widths) else None)

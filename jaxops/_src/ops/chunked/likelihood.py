@@ -11,7 +11,7 @@ from jaxops._src.core.rule import chain
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import LogitStats, entropy, entropy_slope, shifted_exp
 from jaxops._src.numerics.slices import Slices
-from jaxops._src.ops.chunked.engine.loss import Exponentials, Results, Tiles, Traits
+from jaxops._src.ops.chunked.engine.loss import Exponentials, Results, TileCotangents, Tiles, Traits
 from jaxops._src.ops.chunked.engine.tile import LARGEST_SUM, Tile
 from jaxops._src.ops.chunked.scaling import Scaling, rescale, rescale_backward
 from jaxops._src.ops.losses import class_terms
@@ -108,7 +108,7 @@ class Likelihood:
 
     def backward(
         self, g: Results, summary: TokenSummary, tile: Tile, params: Settings
-    ) -> tuple[Array, Settings]:
+    ) -> TileCotangents[Settings]:
         """See `ChunkLoss`."""
         (whole, top), x = summary, rescale(tile.logits, params.scaling)
         dterms, dfactors = self._to_terms(g.losses, whole, tile.labels, params.factors)
@@ -121,7 +121,7 @@ class Likelihood:
         dx, dscaling = rescale_backward(dx, tile.logits, params.scaling)
         # These do not depend on the tile, so only that of the first class counts them.
         dfactors = jax.tree.map(lambda d: jnp.where(tile.classes[0] == 0, d.sum(), 0), dfactors)
-        return dx, Settings(dscaling, dfactors)
+        return TileCotangents(dx, Settings(dscaling, dfactors))
 
     def label_slope(self, params: Settings) -> Array:
         """See `ChunkLoss`."""

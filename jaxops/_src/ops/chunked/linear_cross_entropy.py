@@ -9,7 +9,7 @@ from jaxops._src.core.sharding import AxisName
 from jaxops._src.ops.chunked.engine.devices import ClassAxis, LogitsSharding
 from jaxops._src.ops.chunked.engine.loss import Operands
 from jaxops._src.ops.chunked.engine.run import chunked
-from jaxops._src.ops.chunked.heads import check_head
+from jaxops._src.ops.chunked.heads import check_classes, check_head
 from jaxops._src.ops.chunked.likelihood import Likelihood, Settings
 from jaxops._src.ops.chunked.scaling import check_scaling
 from jaxops._src.ops.chunked.token_stats import token_stats
@@ -33,6 +33,7 @@ def linear_cross_entropy(
     softcap: ArrayLike | None = None,
     reduction: Reduction = "none",
     with_stats: bool = False,
+    num_classes: int | None = None,
     chunk_size: int | None = None,
     vocab_axis_name: AxisName = None,
     logits_sharding: LogitsSharding = None,
@@ -56,7 +57,8 @@ def linear_cross_entropy(
         bias: One offset for each class; -inf masks a class.
         where: Selects the tokens that count.
         ignore_index: An index whose tokens are left out, as by `where`.
-        weights: A number for each token, which multiplies its loss and gets its gradient.
+        weights: A number for each token, which multiplies its loss and gets its gradient. A token
+            of weight 0 whose label is out of range is left out, as by `where`.
         label_smoothing: The share of the target that is spread evenly over the classes that
             are not masked.
         z_loss: Adds this multiple of `logsumexp(logits)²`.
@@ -65,6 +67,8 @@ def linear_cross_entropy(
             tokens, or by the sum of their weights.
         with_stats: Returns `(loss, TokenStats)`. The statistics come from the same logits, and
             carry no gradient.
+        num_classes: Only the first so many columns are classes. The others are padding: they may
+            hold anything, and get no gradient. The kernel is not copied.
         chunk_size: A bound on the logits that exist at once, on each device and in each lane of
             a `vmap`: those of this many tokens, or of this many classes, whichever the loss walks
             over. It changes speed, memory and rounding only.
@@ -86,18 +90,21 @@ def linear_cross_entropy(
     op = "linear_cross_entropy"
     head, axis = check_head(op, hidden, kernel, bias), ClassAxis.named(op, vocab_axis_name)
     settings = Settings(check_scaling(op, softcap), check_factors(op, label_smoothing, z_loss))
-    classes = head.kernel.shape[1] * axis.size
-    indices, mask = index_labels(op, labels, head.hidden.shape[:-1], classes, where, ignore_index)
+    tokens, classes = head.hidden.shape[:-1], check_classes(op, num_classes, head, slices=axis.size)
+    weights = None if weights is None else check.fitting(op, "weights", weights, tokens)
+    indices, mask = index_labels(op, labels, tokens, classes.number, where, ignore_index, weights)
     smooth = not check.is_plain(label_smoothing, 0)
     with_stats = check.flag(op, "with_stats", with_stats)
     results, logged = chunked(
         op,
-        Likelihood(classes, smooth, "logged" if with_stats else None),
+        Likelihood(classes.number, smooth, "logged" if with_stats else None),
         Operands(head, settings),
         labels=indices,
         where=mask,
         weights=weights,
         reduction=reduction,
+        num_classes=classes.if_padded,
+        skips=where is not None or ignore_index is not None,
         chunk_size=chunk_size,
         axis=axis,
         logits_sharding=logits_sharding,

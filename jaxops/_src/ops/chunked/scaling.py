@@ -33,10 +33,12 @@ def _positive(op: str, name: str, value: Any, alternative: str = "") -> Any:
     return x
 
 
-def check_scaling(op: str, softcap: Any = None, temperature: Any = 1.0) -> Scaling:
+def check_scaling(
+    op: str, softcap: Any = None, temperature: Any = 1.0, prefix: str = ""
+) -> Scaling:
     """The scaling, from what the user passed."""
     return Scaling(
-        None if softcap is None else _positive(op, "softcap", softcap, ", or None"),
+        None if softcap is None else _positive(op, f"{prefix}softcap", softcap, ", or None"),
         None if check.is_plain(temperature, 1) else _positive(op, "temperature", temperature),
     )
 

@@ -10,7 +10,7 @@ from jaxops._src.core.sharding import AxisName
 from jaxops._src.ops.chunked.engine.devices import ClassAxis, LogitsSharding
 from jaxops._src.ops.chunked.engine.loss import Operands
 from jaxops._src.ops.chunked.engine.run import chunked
-from jaxops._src.ops.chunked.heads import check_head
+from jaxops._src.ops.chunked.heads import check_classes, check_head
 from jaxops._src.ops.chunked.likelihood import Likelihood, Logged, Settings
 from jaxops._src.ops.chunked.scaling import check_scaling
 from jaxops._src.ops.losses.class_terms import check_factors
@@ -56,6 +56,7 @@ def linear_token_stats(
     ignore_index: int | None = None,
     temperature: ArrayLike = 1.0,
     softcap: ArrayLike | None = None,
+    num_classes: int | None = None,
     chunk_size: int | None = None,
     vocab_axis_name: AxisName = None,
     logits_sharding: LogitsSharding = None,
@@ -64,8 +65,9 @@ def linear_token_stats(
 
     With `p` that softmax, the slopes by the scaled logits are `one_hot(label) - p` for `log_prob`,
     `-p·(log(p) + entropy)` for `entropy`, and `p` for `logsumexp`. One backward walk serves all
-    three, so DPO, GRPO and their relatives are a few lines on top of this. Where only `log_prob`
-    has a gradient, speed and memory are those of `linear_cross_entropy` for each token.
+    three, so DPO and its relatives are a few lines on top of this. Where only `log_prob` has a
+    gradient, speed and memory are those of `linear_cross_entropy` for each token. A loss that is a
+    sum over the tokens, such as GRPO's, takes a matrix product less through `linear_loss`.
 
     Args:
         hidden: The last hidden states, of shape `(..., features)`.
@@ -76,6 +78,7 @@ def linear_token_stats(
         ignore_index: An index whose tokens are left out, as by `where`.
         temperature: A positive number that divides the logits, after the cap.
         softcap: Turns the logits into `softcap·tanh(logits / softcap)`; -inf stays -inf.
+        num_classes: As in `linear_cross_entropy`.
         chunk_size: As in `linear_cross_entropy`.
         vocab_axis_name: As in `linear_cross_entropy`.
         logits_sharding: As in `linear_cross_entropy`.
@@ -88,14 +91,15 @@ def linear_token_stats(
     op = "linear_token_stats"
     head, axis = check_head(op, hidden, kernel, bias), ClassAxis.named(op, vocab_axis_name)
     settings = Settings(check_scaling(op, softcap, temperature), check_factors(op, 0.0, 0.0))
-    classes = head.kernel.shape[1] * axis.size
-    indices, mask = index_labels(op, labels, head.hidden.shape[:-1], classes, where, ignore_index)
+    tokens, classes = head.hidden.shape[:-1], check_classes(op, num_classes, head, slices=axis.size)
+    indices, mask = index_labels(op, labels, tokens, classes.number, where, ignore_index)
     results, logged = chunked(
         op,
-        Likelihood(classes, statistics="learned"),
+        Likelihood(classes.number, statistics="learned"),
         Operands(head, settings),
         labels=indices,
         where=mask,
+        num_classes=classes.if_padded,
         chunk_size=chunk_size,
         axis=axis,
         logits_sharding=logits_sharding,

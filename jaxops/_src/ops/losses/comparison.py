@@ -5,12 +5,12 @@ its maximum. Every divergence is a sum of terms that are at least 0, so it does 
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._src.core.dtypes import DType
 from jaxops._src.core.rule import chain
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import (
@@ -23,126 +23,220 @@ from jaxops._src.numerics.exponentials import (
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.slices import Lazy, Slices
 
-#: Below this, `exp(u) - 1 - u` comes from its series.
-CLOSE = 0.5
+_CLOSE = 0.5  # below this, `exp(u) - 1 - u` comes from its series
 
 
-def stats(rows: Slices) -> LogitStats:
-    """Without a leader: where the small terms matter, a divergence does not use their sum."""
-    row_max = rows.max()
-    return LogitStats(
-        row_max, jnp.zeros_like(row_max), rows.sum(Lazy(shifted_exp, rows.x, row_max))
-    )
+class Pair(NamedTuple):
+    """What turns two rows of logits into distributions."""
+
+    p_stats: LogitStats
+    q_stats: LogitStats
+    drift: Array
+    """The sum of `d`, weighted by the exponentials of `a`."""
+
+    @property
+    def empty(self) -> Array:
+        """Whether one of the rows has no logit above -inf, and neither has a NaN."""
+        p_stats, q_stats, _ = self
+        return (p_stats.empty | q_stats.empty) & ~jnp.isnan(p_stats.rest + q_stats.rest)
 
 
-def exp(x: Array, of: LogitStats) -> Array:
-    """`exp(x - row_max)`."""
-    return platform.exp_nonpositive(clamped_gap(x, of.row_max))
+def _exp(x: Array, row_max: Array) -> Array:
+    return platform.exp_nonpositive(clamped_gap(x, row_max))
 
 
-def difference(
-    a: Array, b: Array, p: LogitStats, q: LogitStats, less: Array | float = 0.0
-) -> Array:
+def _difference(a: Array, b: Array, maxima: tuple[Array, Array], less: Array | float = 0) -> Array:
     """`d - less`. Logits that lie close together are subtracted first, which is exact."""
-    a, b, lift = a.astype(p.rest.dtype), b.astype(p.rest.dtype), q.row_max - p.row_max
-    from_p, from_q = shifted(a, p.row_max), shifted(b, q.row_max)
+    (a_max, b_max), lift = maxima, maxima[1] - maxima[0]
+    a, b = a.astype(lift.dtype), b.astype(lift.dtype)
+    from_p, from_q = shifted(a, a_max), shifted(b, b_max)
     d = jnp.where(jnp.abs(lift) <= 1, ((b - a) - lift) - less, (from_q - from_p) - less)
     return jnp.where(from_p == -jnp.inf, RULED_OUT, d)
 
 
-def exp_remainder(u: Array) -> Array:
-    """`exp(u) - 1 - u`, by its series, for `|u| < CLOSE`."""
-    u = jnp.clip(u, -CLOSE, CLOSE)
-    series = jnp.zeros_like(u)
-    for n in range(2 * u.dtype.itemsize, 1, -1):
-        series = series * u + 1 / math.factorial(n)
-    return u * u * series
+def _drift(a: Array, b: Array, maxima: tuple[Array, Array]) -> Array:
+    return _exp(a, maxima[0]) * jnp.clip(_difference(a, b, maxima), -RULED_OUT, RULED_OUT)
 
 
-class _Classes(NamedTuple):
+def normalize(a: Array, b: Array, axis: int, dtype: DType) -> Pair:
+    """Sums up slices of both logits."""
+
+    def stats(rows: Slices) -> LogitStats:  # without a leader, whose small terms nothing reads
+        row_max = rows.max()
+        total = rows.sum(Lazy(shifted_exp, rows.x, row_max))
+        return LogitStats(row_max, jnp.zeros_like(total), total)
+
+    rows = Slices(a, (axis,), dtype=dtype)
+    p_stats, q_stats = stats(rows), stats(Slices(b, (axis,), dtype=dtype))
+    return Pair(p_stats, q_stats, rows.sum(Lazy(_drift, a, b, (p_stats.row_max, q_stats.row_max))))
+
+
+def merge(first: Pair, second: Pair) -> Pair:
+    """The pair of two disjoint slices."""
+    a_max = jnp.maximum(first.p_stats.row_max, second.p_stats.row_max)
+    b_max = jnp.maximum(first.q_stats.row_max, second.q_stats.row_max)
+
+    def rebased(part: Pair) -> tuple[Array, Array, Array]:
+        p_stats, q_stats, drift = part
+        drift *= shifted_exp(p_stats.row_max, a_max)
+        drift += p_stats.rest * _drift(p_stats.row_max, q_stats.row_max, (a_max, b_max))
+        return p_stats.rebase(a_max).rest, q_stats.rebase(b_max).rest, drift
+
+    p_total, q_total, drift = map(jnp.add, rebased(first), rebased(second))
+    zero = jnp.zeros_like(drift)
+    return Pair(LogitStats(a_max, zero, p_total), LogitStats(b_max, zero, q_total), drift)
+
+
+class Classes(NamedTuple):
+    """The probabilities of some classes."""
+
     p: Array
     q: Array
     log_ratio: Array
     """`log(q / p)`."""
 
 
-def _classes(a: Array, b: Array, p: LogitStats, q: LogitStats) -> _Classes:
-    offset = jnp.log(jnp.where(q.empty, 1, q.rest) / jnp.where(p.empty, 1, p.rest))
-    return _Classes(exp(a, p) * p.inverse, exp(b, q) * q.inverse, difference(a, b, p, q, offset))
+def _classes(a: Array, b: Array, pair: Pair) -> Classes:
+    # `log(q / p)` is `d` less the log of the ratio of the two sums, which equals `Σp·d + KL`.
+    # Where the KL is below the rounding of that log, `Σp·d` is the better estimate of it.
+    p_stats, q_stats, drift = pair
+    ratio = jnp.where(q_stats.empty, 1, q_stats.rest) / jnp.where(p_stats.empty, 1, p_stats.rest)
+    offset, mean = jnp.log(ratio), drift * p_stats.inverse
+    close = (jnp.abs(offset - mean) < 32 * jnp.finfo(mean.dtype).eps) & ~pair.empty
+    q_inverse = jnp.where(
+        close, jnp.exp(-jnp.where(close, mean, 0)) * p_stats.inverse, q_stats.inverse
+    )
+    maxima = p_stats.row_max, q_stats.row_max
+    return Classes(
+        _exp(a, p_stats.row_max) * p_stats.inverse,
+        _exp(b, q_stats.row_max) * q_inverse,
+        _difference(a, b, maxima, jnp.where(close, mean, offset)),
+    )
 
 
-class Divergence(NamedTuple):
-    """A divergence, as functions of each class's probabilities."""
+class Divergence(Protocol):
+    """A named tuple of real parameters, with functions of each class's probabilities."""
 
-    term: Callable[[_Classes], Array]
-    """What a class adds to the divergence."""
-    pull: Callable[[_Classes], Array]
-    """`q` times the slope of the term by `q`."""
-    push: Callable[[_Classes], Array]
-    """`p` times its slope by `p`. The two add up to the term."""
+    def term(self, c: Classes) -> Array:
+        """What a class adds to the divergence."""
 
-    def sums(self, a: Array, b: Array, p: LogitStats, q: LogitStats, axis: int) -> list[Array]:
-        """Some classes' share of the sums of the terms and of the pulls."""
-        rows = Slices(a, (axis,), dtype=p.rest.dtype)
-        lazy = (
-            Lazy(lambda *args, f=f: platform.seal(f(_classes(*args))), a, b, p, q) for f in self[:2]
+    def by_p(self, c: Classes) -> Array:
+        """`p` times the slope of the term by `p`."""
+
+    def by_q(self, c: Classes) -> Array:
+        """`q` times its slope by `q`. The two add up to the term."""
+
+    def backward(self, g: Array, c: Classes) -> "Divergence":
+        """The cotangents of the parameters."""
+
+
+class Sums(NamedTuple):
+    """Sums over some classes."""
+
+    term: Array
+    by_q: Array
+
+
+def sums(divergence: Divergence, a: Array, b: Array, pair: Pair, axis: int) -> Sums:
+    """Some classes' share, given the pair of all."""
+
+    def each(name: str) -> Lazy:
+        def formula(divergence: Divergence, a: Array, b: Array, pair: Pair) -> Array:
+            return platform.seal(getattr(divergence, name)(_classes(a, b, pair)))
+
+        return Lazy(formula, divergence, a, b, pair)
+
+    rows = Slices(a, (axis,), dtype=pair.drift.dtype)
+    return Sums(rows.sum(each("term")), rows.sum(each("by_q")))
+
+
+def value(pair: Pair, total: Sums) -> Array:
+    """The divergence. Against a row that has no logit above -inf it is 0, unless it is inf."""
+    return jnp.where(pair.empty & jnp.isfinite(total.term), 0, total.term)
+
+
+def backward(
+    divergence: Divergence, g: Array, a: Array, b: Array, pair: Pair, total: Sums
+) -> tuple[Array, Array, Divergence]:
+    """The cotangents of some classes' logits, through the softmaxes, and of the parameters."""
+    g, c = jnp.where(pair.empty, 0, g), _classes(a, b, pair)
+    by_p = divergence.by_p(c)
+    unbounded = by_p == jnp.inf  # the sum over the classes is inf too, and must not cancel it
+    da = safe_mul(c.p, jnp.where(unbounded, by_p, total.by_q - total.term))
+    da += jnp.where(unbounded, 0, by_p)
+    db = divergence.by_q(c) - c.q * total.by_q
+    return chain(g, da), chain(g, db), divergence.backward(g, c)
+
+
+def _exp_remainder(u: Array) -> Array:
+    """`exp(u) - 1 - u`, by its series, for `|u| < _CLOSE`."""
+    u = jnp.clip(u, -_CLOSE, _CLOSE)
+    series = jnp.zeros_like(u)
+    for n in range(2 * u.dtype.itemsize, 1, -1):
+        series = series * u + 1 / math.factorial(n)
+    return u * u * series
+
+
+class KL(NamedTuple):
+    """The terms are `p·log(p / q) + q - p`."""
+
+    def term(self, c: Classes) -> Array:
+        """See `Divergence`."""
+        p, q, r = c
+        return jnp.where(jnp.abs(r) < _CLOSE, p * _exp_remainder(r), self.by_p(c) + (q - p))
+
+    def by_p(self, c: Classes) -> Array:
+        """`p·log(p / q)`. Where `q` rules out a class it is inf, even if `p` has underflowed."""
+        ruled_out = c.log_ratio == -jnp.inf
+        return jnp.where(ruled_out, jnp.inf, -c.p * jnp.where(ruled_out, 0, c.log_ratio))
+
+    def by_q(self, c: Classes) -> Array:
+        """`q - p`, as `p·(exp(r) - 1)` where that would cancel."""
+        p, q, r = c
+        return jnp.where(jnp.abs(r) < _CLOSE, p * (jnp.clip(r, -1, 1) + _exp_remainder(r)), q - p)
+
+    def backward(self, g: Array, c: Classes) -> "KL":
+        """See `Divergence`."""
+        return self
+
+
+def _log_mixture(own: Array, other: Array, r: Array) -> Array:
+    """`log(own + other·exp(r))`, for weights that add up to 1, with its digits at any `r`."""
+    size = jnp.minimum(jnp.where(r >= 0, r, -r), RULED_OUT)
+    near = jnp.minimum(size, 40)  # beyond that, the smaller summand is lost in the larger
+    e, less = platform.exp_nonpositive(-near), -platform.expm1_nonpositive(-near)
+    log = jnp.log1p(other * less / jnp.where(r >= 0, e, own + other * e))
+    return jnp.where(r >= 0, log + (size - near), -log)
+
+
+class JS(NamedTuple):
+    """The terms are `beta` times those of KL(p ‖ m), and `1 - beta` times those of KL(q ‖ m)."""
+
+    beta: Array
+
+    def _with_mixture(self, c: Classes) -> tuple[Classes, Classes]:
+        """Each distribution beside `m = beta·p + (1 - beta)·q`."""
+        (p, q, r), beta = c, self.beta
+        m = beta * p + (1 - beta) * q
+        return (
+            Classes(p, m, _log_mixture(beta, 1 - beta, r)),
+            Classes(q, m, _log_mixture(1 - beta, beta, -r)),
         )
-        return [rows.sum(formula) for formula in lazy]
 
-    def value(self, p: LogitStats, q: LogitStats, sums: list[Array]) -> Array:
-        """The divergence. It is 0 if a row has no logit above -inf."""
-        return jnp.where((p.empty | q.empty) & ~jnp.isnan(p.rest + q.rest), 0, sums[0])
+    def term(self, c: Classes) -> Array:
+        """See `Divergence`."""
+        of_p, of_q = map(KL().term, self._with_mixture(c))
+        return self.beta * of_p + (1 - self.beta) * of_q
 
-    def backward(
-        self, g: Array, a: Array, b: Array, p: LogitStats, q: LogitStats, sums: list[Array]
-    ) -> tuple[Array, Array]:
-        """The cotangents of some classes' logits, through the softmaxes."""
-        g = jnp.where((p.empty | q.empty) & ~jnp.isnan(p.rest + q.rest), 0, g)
-        c, (total, pulled) = _classes(a, b, p, q), sums
-        da, db = self.push(c) - safe_mul(c.p, total - pulled), self.pull(c) - c.q * pulled
-        return chain(g, da), chain(g, db)
+    def by_p(self, c: Classes) -> Array:
+        """`beta·p·log(p / m)`."""
+        return -self.beta * c.p * self._with_mixture(c)[0].log_ratio
 
+    def by_q(self, c: Classes) -> Array:
+        """`(1 - beta)·q·log(q / m)`."""
+        return (self.beta - 1) * c.q * self._with_mixture(c)[1].log_ratio
 
-def _kl_term(c: _Classes) -> Array:
-    p, q, r = c
-    return jnp.where(jnp.abs(r) < CLOSE, p * exp_remainder(r), (q - p) + _kl_push(c))
-
-
-def _kl_pull(c: _Classes) -> Array:
-    p, q, r = c
-    return jnp.where(jnp.abs(r) < CLOSE, p * (jnp.clip(r, -1, 1) + exp_remainder(r)), q - p)
-
-
-def _kl_push(c: _Classes) -> Array:
-    return safe_mul(c.p, -c.log_ratio)
-
-
-def _contrast(r: Array) -> tuple[Array, Array]:
-    """`|r|`, and `|q - p| / (q + p)`."""
-    size = jnp.minimum(jnp.abs(r), RULED_OUT)
-    less = platform.expm1_nonpositive(-size)
-    return size, -less / (2 + less)
-
-
-def _js_pull(c: _Classes) -> Array:
-    size, contrast = _contrast(c.log_ratio)
-    return c.q / 2 * (platform.log1p(contrast) - jnp.where(c.log_ratio >= 0, 0, size))
-
-
-def _js_term(c: _Classes) -> Array:
-    size, w = _contrast(c.log_ratio)
-    close = size < 1
-    square = jnp.where(close, w * w, 0)
-    log = platform.log1p(jnp.where(close, square / (1 - square), w))
-    return (c.p + c.q) / 4 * jnp.where(close, w * size - log, 2 * log - (1 - w) * size)
-
-
-def _js_push(c: _Classes) -> Array:
-    size, contrast = _contrast(c.log_ratio)
-    return c.p / 2 * (platform.log1p(contrast) - jnp.where(c.log_ratio >= 0, size, 0))
-
-
-#: The terms are `p·log(p / q) + q - p`.
-KL = Divergence(_kl_term, _kl_pull, _kl_push)
-#: The terms are `(p·log(p / m) + q·log(q / m)) / 2`, with `m = (p + q) / 2`.
-JS = Divergence(_js_term, _js_pull, _js_push)
+    def backward(self, g: Array, c: Classes) -> "JS":
+        """The slope by `beta` is KL(p ‖ m) - KL(q ‖ m)."""
+        of_p, of_q = map(KL().term, self._with_mixture(c))
+        return JS(chain(g, of_p - of_q).sum())

@@ -1,15 +1,16 @@
 """Entropy and divergences of distributions that are given by their logits."""
 
-from typing import Any, NamedTuple
+import numbers
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import masked, with_rank
-from jaxops._src.core.dtypes import wide_type
-from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.core.arrays import masked, one_or_nan, with_rank
+from jaxops._src.core.dtypes import DType, wide_type, widen
+from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.numerics.exponentials import (
     LogitStats,
     entropy,
@@ -18,10 +19,8 @@ from jaxops._src.numerics.exponentials import (
     gap_sum,
     logit_stats,
 )
-from jaxops._src.numerics.guarded import safe_mul
-from jaxops._src.numerics.slices import Lazy, Slices
 from jaxops._src.ops.losses import comparison
-from jaxops._src.ops.losses.comparison import CLOSE, JS, difference, exp, exp_remainder
+from jaxops._src.ops.losses.comparison import JS, KL, Divergence, Pair, Sums
 from jaxops._src.ops.losses.reduction import Reduction, reduce_losses
 
 
@@ -73,21 +72,23 @@ def softmax_entropy(
     return reduce_losses(op, _entropy(x, where=mask, axis=axis), mask, reduction)
 
 
-# With `d` the logits of q less those of p, each measured from its maximum, and `u = d - Σp·d`:
-#
-#     KL = log(Σe_q / Σe_p) - Σp·d = log1p(Σp·(exp(u) - 1 - u))
-#
-# The first form cancels for close distributions, and the second overflows for distant ones.
-_SHRINK = 2.0**-20  # keeps a sum finite where its mean is
+def check_js(op: str, beta: Any) -> JS:
+    """The JS divergence, from what the user passed. An array outside its range gives NaN."""
+    x = check.scalar(op, "beta", beta)
+    if not isinstance(beta, numbers.Real):
+        return JS(_inside_or_nan(x))
+    if not 0 < x < 1:
+        raise ValueError(
+            f"{op}: `beta` must lie strictly between 0 and 1, got {beta}; the limits there are "
+            "multiples of the two KL divergences"
+        )
+    return JS(x)
 
 
-class _Comparison(NamedTuple):
-    p: LogitStats
-    q: LogitStats
-    mean: Array
-    """`Σp·d`."""
-    offset: Array
-    """`d - log(q / p)`, which is the same for all classes."""
+@compiled
+def _inside_or_nan(beta: Array) -> Array:
+    beta = widen(beta)
+    return beta * one_or_nan((beta > 0) & (beta < 1), beta)
 
 
 def _both(a: Array, b: Array, where: Array | None, axis: int) -> tuple[Array, Array]:
@@ -95,51 +96,38 @@ def _both(a: Array, b: Array, where: Array | None, axis: int) -> tuple[Array, Ar
     return example_logits(a, where, axis), example_logits(b, where, axis)
 
 
-def _weighted_difference(a: Array, b: Array, p: LogitStats, q: LogitStats) -> Array:
-    # Where q rules out a class the divergence is inf, even if p has underflowed there.
-    d = difference(a, b, p, q)
-    return jnp.where(d == -jnp.inf, d, exp(a, p) * (d * _SHRINK))
+def _cast(divergence: Divergence, dtype: DType) -> Divergence:
+    return jax.tree.map(lambda x: x.astype(dtype), divergence)
 
 
-def _weighted_remainder(a: Array, b: Array, p: LogitStats, q: LogitStats, mean: Array) -> Array:
-    u, weight = difference(a, b, p, q, mean), exp(a, p) * p.inverse
-    weighted_exp = exp(b, q) * (jnp.exp(-mean) * p.inverse)
-    return jnp.where(jnp.abs(u) < CLOSE, weight * exp_remainder(u), weighted_exp - weight * (1 + u))
-
-
-def _kl_value(a: Array, b: Array, *, where: Array | None, axis: int) -> tuple[Array, _Comparison]:
+def _divergence_value(
+    a: Array, b: Array, divergence: Divergence, *, where: Array | None, axis: int
+) -> tuple[Array, tuple[Pair, Sums]]:
     dtype, (a, b) = wide_type(a, b), _both(a, b, where, axis)
-    rows = Slices(a, (axis,), dtype=dtype)
-    p, q = comparison.stats(rows), comparison.stats(Slices(b, (axis,), dtype=dtype))
-    mean = rows.sum(Lazy(_weighted_difference, a, b, p, q)) * p.inverse / _SHRINK
-    offset = q.log_total - p.log_total
-    close = offset - mean < CLOSE
-    small = jnp.log1p(rows.sum(Lazy(_weighted_remainder, a, b, p, q, jnp.where(close, mean, 0))))
-    y = jnp.where(close, small, offset - mean)
-    y = jnp.where(p.empty & ~jnp.isnan(y), 0, y)
-    saved = _Comparison(p, q, mean, jnp.where(close, mean + small, offset))
-    return masked(y.squeeze(axis), where), saved
+    pair = comparison.normalize(a, b, axis, dtype)
+    total = comparison.sums(_cast(divergence, dtype), a, b, pair, axis)
+    return masked(comparison.value(pair, total).squeeze(axis), where), (pair, total)
 
 
-def _kl_backward(
-    g: Array, saved: _Comparison, a: Array, b: Array, *, where: Array | None, axis: int
-) -> tuple[Array, Array]:
-    (p, q, mean, offset), (a, b) = saved, _both(a, b, where, axis)
+def _divergence_backward(
+    g: Array,
+    saved: tuple[Pair, Sums],
+    a: Array,
+    b: Array,
+    divergence: Divergence,
+    *,
+    where: Array | None,
+    axis: int,
+) -> tuple[Array, Array, Divergence]:
     g = lax.expand_dims(masked(g, where), [axis])
-    g = jnp.where((p.empty | q.empty) & ~jnp.isnan(offset), 0, g)
-    d, weight = difference(a, b, p, q), exp(a, p) * p.inverse
-    da = safe_mul(weight, jnp.where(d == -jnp.inf, jnp.inf, mean - d))
-    log_ratio = d - offset
-    near = weight * (jnp.clip(log_ratio, -1, 1) + exp_remainder(log_ratio))
-    db = jnp.where(jnp.abs(log_ratio) < CLOSE, near, exp(b, q) * q.inverse - weight)
-    return chain(g, jnp.where(jnp.isnan(offset), offset, da)), chain(g, db)
+    return comparison.backward(_cast(divergence, g.dtype), g, *_both(a, b, where, axis), *saved)
 
 
-_kl = differentiable(_kl_value, _kl_backward)
+_compare = differentiable(_divergence_value, _divergence_backward)
 
 
 def _divergence(
-    op: str, rule: Any, p_logits: Any, q_logits: Any, axis: Any, where: Any, reduction: Any
+    op: str, kind: Divergence, p_logits: Any, q_logits: Any, axis: Any, where: Any, reduction: Any
 ) -> Array:
     a, b, shape = check.pair(op, p_logits, q_logits, ("p_logits", "q_logits"))
     axis, examples = check.class_axis(op, axis, shape)
@@ -150,7 +138,7 @@ def _divergence(
             f"to the other, got {shapes[0]} and {shapes[1]}"
         )
     mask = check.mask(op, where, examples)
-    return reduce_losses(op, rule(a, b, where=mask, axis=axis), mask, reduction)
+    return reduce_losses(op, _compare(a, b, kind, where=mask, axis=axis), mask, reduction)
 
 
 @public
@@ -180,23 +168,7 @@ def softmax_kl_divergence(
         >>> print(jaxops.softmax_kl_divergence(logits, logits))
         0.0
     """
-    return _divergence("softmax_kl_divergence", _kl, p_logits, q_logits, axis, where, reduction)
-
-
-def _js_value(a: Array, b: Array, *, where: Array | None, axis: int) -> tuple[Array, Any]:
-    dtype, (a, b) = wide_type(a, b), _both(a, b, where, axis)
-    p, q = (comparison.stats(Slices(x, (axis,), dtype=dtype)) for x in (a, b))
-    saved = (p, q, JS.sums(a, b, p, q, axis))
-    return masked(JS.value(*saved).squeeze(axis), where), saved
-
-
-def _js_backward(
-    g: Array, saved: Any, a: Array, b: Array, *, where: Array | None, axis: int
-) -> tuple[Array, Array]:
-    return JS.backward(lax.expand_dims(masked(g, where), [axis]), *_both(a, b, where, axis), *saved)
-
-
-_js = differentiable(_js_value, _js_backward)
+    return _divergence("softmax_kl_divergence", KL(), p_logits, q_logits, axis, where, reduction)
 
 
 @public
@@ -204,19 +176,23 @@ def softmax_js_divergence(
     p_logits: ArrayLike,
     q_logits: ArrayLike,
     *,
+    beta: ArrayLike = 0.5,
     axis: int = -1,
     where: ArrayLike | None = None,
     reduction: Reduction = "none",
 ) -> Array:
-    """The Jensen-Shannon divergence `(KL(p ‖ m) + KL(q ‖ m)) / 2`, with `m = (p + q) / 2`.
+    """The Jensen-Shannon divergence `beta·KL(p ‖ m) + (1 - beta)·KL(q ‖ m)`.
 
-    `p` and `q` are the softmaxes of the logits. The slope for `p_logits` is
-    `p·(log(p / m) - KL(p ‖ m)) / 2`, and likewise for `q_logits`. The result lies between 0 and
-    `log(2)`, also where either side masks classes with -inf; a row of -inf alone gives 0.
+    `p` and `q` are the softmaxes of the logits, and `m = beta·p + (1 - beta)·q`. The slope for
+    `p_logits` is `beta·p·(log(p / m) - KL(p ‖ m))`, and likewise for `q_logits`. The result lies
+    between 0 and `log(2)`, also where either side masks classes with -inf; a row of -inf alone
+    gives 0.
 
     Args:
-        p_logits: The logits of one distribution.
+        p_logits: The logits of one distribution, such as a teacher's.
         q_logits: Logits of the same classes. One of the two may broadcast to the other.
+        beta: The share of `p` in the mixture, strictly between 0 and 1. Near 0 the result is about
+            `beta·KL(p ‖ q)`, and near 1 about `(1 - beta)·KL(q ‖ p)`.
         axis: The axis of the classes.
         where: Selects the examples that count; it has no class axis.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected examples.
@@ -225,4 +201,5 @@ def softmax_js_divergence(
         >>> print(f"{jaxops.softmax_js_divergence([0, 1, -130], [1, 0, -140]):.6f}")
         0.110944
     """
-    return _divergence("softmax_js_divergence", _js, p_logits, q_logits, axis, where, reduction)
+    op = "softmax_js_divergence"
+    return _divergence(op, check_js(op, beta), p_logits, q_logits, axis, where, reduction)

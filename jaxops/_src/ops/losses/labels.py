@@ -42,12 +42,25 @@ def _both(kept: Array, where: Array | None) -> Array:
     return kept if where is None else with_rank(kept, where.ndim) & with_rank(where, kept.ndim)
 
 
+@compiled
+def _counts(labels: Array, weights: Array, *, classes: int) -> Array:
+    inside = (labels >= 0) & (labels < classes)
+    return with_rank(inside, weights.ndim) | with_rank(weights != 0, labels.ndim)
+
+
 def index_labels(
-    op: str, labels: Any, examples: check.Shape, classes: Any, where: Any, ignore_index: Any
+    op: str,
+    labels: Any,
+    examples: check.Shape,
+    classes: Any,
+    where: Any,
+    ignore_index: Any,
+    weights: Any = None,
 ) -> tuple[Any, Any]:
     """Signed indices that broadcast to `examples`, and the mask with `ignore_index` in it.
 
-    Selected labels that are concrete must lie in `[0, classes)`.
+    Selected labels that are concrete must lie in `[0, classes)`. The mask leaves out those that do
+    not and have a weight of 0.
     """
     labels = check.as_array(op, "labels", labels, "class indices")
     if not check.has_kind(labels, jnp.integer, jnp.bool_) and 0 not in labels.shape:
@@ -59,7 +72,9 @@ def index_labels(
         if ignore_index.shape or not check.has_kind(ignore_index, jnp.integer):
             raise TypeError(f"{op}: `ignore_index` must be None or an integer, got {ignore_index}")
 
-    _check_range(op, labels, classes, True if mask is None else mask, ignore_index)
+    _check_range(op, labels, classes, mask, ignore_index, weights)
+    if weights is not None:
+        mask = _both(_counts(signed(labels), weights, classes=classes), mask)
     if ignore_index is not None:
         mask = _both(_not_ignored(labels, ignore_index), mask)
     return signed(labels), mask
@@ -72,17 +87,19 @@ def signed(indices: Any) -> Any:
     return np.clip(indices.astype(np.float64), _INT32.min, _INT32.max).astype(np.int32)
 
 
-def _check_range(op: str, labels: Any, classes: Any, mask: Any, ignore_index: Any) -> None:
+def _check_range(
+    op: str, labels: Any, classes: Any, mask: Any, ignore_index: Any, weights: Any
+) -> None:
     if not isinstance(classes, int):
         return
-    given = [labels, mask] if ignore_index is None else [labels, mask, ignore_index]
-    known = [check.concrete(x) for x in given]
+    given = (labels, mask, weights, ignore_index)
+    known = [check.concrete(True if x is None else x) for x in given]
     if any(x is None for x in known):
         return
-    values, selected = np.broadcast_arrays(*known[:2])
-    wrong = selected & ((values < 0) | (values >= classes))
+    values, selected, weighed = np.broadcast_arrays(*known[:3])
+    wrong = selected & (weighed != 0) & ((values < 0) | (values >= classes))
     if ignore_index is not None:
-        wrong &= values != known[2]
+        wrong &= values != known[3]
     if wrong.any():
         raise ValueError(
             f"{op}: `labels` must lie in [0, {classes}), got {values[wrong][0]}; "

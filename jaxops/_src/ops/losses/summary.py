@@ -108,11 +108,6 @@ def summarize(
     return Summary(stats, label_logit, smoothing)
 
 
-def unlabelled(stats: LogitStats) -> Summary:
-    """The summary of logits of which none stands apart."""
-    return Summary(stats, jnp.full_like(stats.rest, -jnp.inf))
-
-
 def summarize_by_likeliest(x: Array, classes: Array) -> Summary:
     """Sums up rows of logits with the likeliest class for a label, which the entropy needs."""
     row_max, ties, rest = logit_stats(x, (1,))

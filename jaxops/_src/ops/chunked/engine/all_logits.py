@@ -6,21 +6,20 @@ JAX sums them. JAX's own rule for the product sums as it multiplies.
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import differentiable
 from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary
-from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile
+from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, zero_rows
 
 
 def _value(
-    tile: Tile, params: Params, *, where: Array | None, loss: ChunkLoss[Params, Summary]
+    tile: Tile, params: Params, *, loss: ChunkLoss[Params, Summary]
 ) -> tuple[tuple[Results, object], Summary]:
     summary = loss.summarize(lambda summarize, merge: summarize(tile), params)
     results = loss.value(summary, tile.labels, params)
-    return jax.tree.map(lambda x: masked(x, where, 0), results), summary
+    return zero_rows(results, tile.where), summary
 
 
 def _backward(
@@ -29,13 +28,12 @@ def _backward(
     tile: Tile,
     params: Params,
     *,
-    where: Array | None,
     loss: ChunkLoss[Params, Summary],
 ) -> tuple[Tile, Params]:
-    dx, dparams = loss.backward(jax.tree.map(lambda x: masked(x, where), g), summary, tile, params)
-    dx, none = platform.reread(dx), jax.tree.map(lambda _: None, tile)
+    dx, dparams, drows = loss.backward(zero_rows(g, tile.where), summary, tile, params)
+    dx, none = platform.reread(tile.to_products(dx)), jax.tree.map(lambda _: None, tile)
     columns = none.columns._replace(bias=None if tile.columns.bias is None else dx)
-    return none._replace(products=dx, columns=columns), dparams
+    return none._replace(products=dx, columns=columns, per_token=drows or none.per_token), dparams
 
 
 _of_tile = differentiable(_value, _backward, has_aux=True)
@@ -63,4 +61,6 @@ def at_once(
     loss: ChunkLoss[Params, Summary], rows: Rows[None], columns: Columns, params: Params
 ) -> tuple[Results, object]:
     """The results of each token, and those without a gradient."""
-    return _of_tile(_tile(rows, columns), params, where=rows.where, loss=loss)
+    if columns.own is not None:  # the padding may hold anything
+        columns = columns._replace(kernel=masked(columns.kernel, columns.counted))
+    return _of_tile(_tile(rows, columns), params, loss=loss)

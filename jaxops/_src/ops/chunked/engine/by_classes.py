@@ -8,15 +8,14 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.dtypes import DType, float_type
 from jaxops._src.core.sharding import vary_together
-from jaxops._src.ops.chunked.engine.loops import TokenChunks, Window, over_classes, zeros
+from jaxops._src.ops.chunked.engine.loops import Window, over_classes, zeros
 from jaxops._src.ops.chunked.engine.loss import Params, Part, Results, Summary, Tiles
 from jaxops._src.ops.chunked.engine.tile import Columns, Gradients, Rows, Tile
-from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
+from jaxops._src.ops.chunked.engine.walk import Cotangents, OfTokens, Walk
 
 
 def _tiles(walk: Walk[Params, Summary], rows: Rows[None]) -> Tiles:
@@ -48,7 +47,7 @@ def summarize(walk: Walk[Params, Summary]) -> Summary:
             return tiles(lambda tile: walk.exponentials(tile).summary, walk.exponential_loss.merge)
         return walk.loss.summarize(tiles, walk.params)
 
-    tokens = TokenChunks(walk.rows, walk.plan.tokens, walk.plan.unrolled and not walk.plan.classes)
+    tokens = walk.chunks(None)
     return tokens.restore(tokens.map(step))
 
 
@@ -56,20 +55,19 @@ def backward(walk: Walk[Params, Summary], g: Results, summary: Summary) -> Cotan
     """The gradients, for any cotangent."""
     unit = walk.unit(g)
     g = jax.tree.map(lambda x: x / unit, g)
-    tokens = TokenChunks(walk.rows_with((g, summary)), walk.plan.tokens)
+    tokens = walk.chunks((g, summary))
 
-    def of_columns(columns: Columns, onto: Array | None) -> Cotangents[Params]:
+    def of_columns(columns: Columns, onto: OfTokens | None) -> Cotangents[Params]:
         """The gradients through some classes, with that of the tokens added to `onto`."""
 
-        def step(rows: Rows[tuple[Results, Summary]]) -> tuple[Cotangents[Params], Array | None]:
-            found = walk.backward(*rows.extra, Tile.of(rows, columns), rows)
-            return found.with_hidden(None), found.head.hidden
+        def step(rows: Rows[tuple[Results, Summary]]) -> tuple[Cotangents[Params], OfTokens]:
+            return walk.backward(*rows.extra, Tile.of(rows, columns), rows).split()
 
-        sums, dhidden = tokens.add_up(step, onto)
-        return jax.tree.map(lambda x: x * unit, sums).with_hidden(dhidden)
+        sums, of_tokens = tokens.add_up(step, onto)
+        return jax.tree.map(lambda x: x * unit, sums).join(of_tokens)
 
     def add_tile(total: Cotangents[Params], columns: Columns, at: Window) -> Cotangents[Params]:
-        head, dparams = of_columns(columns, total.head.hidden)
+        head, dparams, _ = of_columns(columns, total.split()[1])
         by_class = at.put((total.head.kernel, total.head.bias), (head.kernel, head.bias))
         dparams = jax.tree.map(jnp.add, total.params, dparams)
         return Cotangents(Gradients(head.hidden, *by_class), dparams)
@@ -79,8 +77,8 @@ def backward(walk: Walk[Params, Summary], g: Results, summary: Summary) -> Cotan
     else:
         start = _no_gradients(walk, unit.dtype)
         found = over_classes(add_tile, start, walk.columns, size, walk.plan.unrolled)
-    dhidden = tokens.restore(found.head.hidden)
-    return found.with_hidden(None if dhidden is None else masked(dhidden * unit, walk.rows.where))
+    of_tokens = tokens.restore(found.split()[1])
+    return found.join(jax.tree.map(lambda x: masked(x * unit, walk.rows.where), of_tokens))
 
 
 def _no_gradients(walk: Walk[Params, Summary], wide: DType) -> Cotangents[Params]:
@@ -89,6 +87,6 @@ def _no_gradients(walk: Walk[Params, Summary], wide: DType) -> Cotangents[Params
     head = Gradients(
         hidden.astype(wide) if learned.hidden else None,
         kernel.astype(float_type(kernel)) if learned.kernel else None,
-        walk.columns.classes.astype(wide) if learned.bias else None,
+        walk.columns.counted.astype(wide) if learned.bias else None,
     )
     return zeros(Cotangents(head, walk.params if learned.params else None), hidden)

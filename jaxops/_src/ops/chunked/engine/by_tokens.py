@@ -5,21 +5,21 @@ or one for each if only `hidden` is learned. That takes as many matrix products 
 logits would. Its price is the kernel's gradient in float32.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core.arrays import masked
-from jaxops._src.ops.chunked.engine.loops import TokenChunks
 from jaxops._src.ops.chunked.engine.loss import Params, Results, Summary
 from jaxops._src.ops.chunked.engine.tile import Rows, Tile
-from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
+from jaxops._src.ops.chunked.engine.walk import Cotangents, OfTokens, Walk
 
 
 def gradients(walk: Walk[Params, Summary], g: Array) -> tuple[Summary, Cotangents[Params], Array]:
     """The summary, the gradients under the cotangent `g` of the losses, and the unit of those."""
     unit = jnp.ones_like(g, shape=()) if walk.plan.one_pass else walk.unit(Results(g))
 
-    def step(rows: Rows[Array]) -> tuple[Cotangents[Params], tuple[Summary, Array | None]]:
+    def step(rows: Rows[Array]) -> tuple[Cotangents[Params], tuple[Summary, OfTokens]]:
         tile = Tile.of(rows, walk.columns)
         if walk.plan.one_pass:
             summary, slopes = walk.slopes(walk.exponentials(tile), rows.labels)
@@ -27,10 +27,10 @@ def gradients(walk: Walk[Params, Summary], g: Array) -> tuple[Summary, Cotangent
         else:
             summary = walk.loss.summarize(walk.tiles(tile), walk.params)
             found = walk.backward(Results(rows.extra), summary, tile, rows)
-        return found.with_hidden(None), (summary, found.head.hidden)
+        sums, of_tokens = found.split()
+        return sums, (summary, of_tokens)
 
-    tokens = TokenChunks(walk.rows_with(g / unit), walk.plan.tokens, walk.plan.unrolled)
+    tokens = walk.chunks(g / unit)
     sums, by_token = tokens.add_up(step)
-    summary, dhidden = tokens.restore(by_token)
-    dhidden = None if dhidden is None else masked(dhidden, walk.rows.where)
-    return summary, sums.with_hidden(dhidden), unit
+    summary, of_tokens = tokens.restore(by_token)
+    return summary, sums.join(jax.tree.map(lambda x: masked(x, walk.rows.where), of_tokens)), unit

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import is_static, masked
 from jaxops._src.core.lanes import count_lanes
-from jaxops._src.core.sharding import AxisName, layout, vary_together
+from jaxops._src.core.sharding import AxisName, auto_partitioned, layout, vary_together
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.ops.chunked.engine.loss import Head, Operands, Params, Part, Traits
 
@@ -193,12 +193,14 @@ def find_layout(
     if mesh.manual_axes:  # JAX cannot differentiate a `shard_map` inside another
         return Layout(mesh, (), ()) if mesh.explicit_axes else None
 
+    if traits.reads_rows:  # every device takes all classes, and so may take fewer tokens
+        tokens, classes = [*tokens[:-1], *(names + classes for names in tokens[-1:])], ()
     used: list[_Names] = []
     for names, length in zip(tokens, hidden.shape, strict=False):
         used.append(_dividing(mesh, (x for x in names if x not in sum(used, ())), length))
     if traits.reads_columns:  # every device takes all tokens, and some of the classes
         used, classes = [()] * len(used), sum(used, ()) + classes
-    classes = _dividing(mesh, (x for x in classes if x not in sum(used, ())), kernel.shape[1])
+    classes = _dividing(mesh, (x for x in classes if x not in sum(used, ())), operands.width)
     return (
         Layout(mesh, tuple(used), classes) if any(used) or classes or mesh.explicit_axes else None
     )
@@ -225,6 +227,7 @@ def on_each_device(
     split: Layout,
     operands: Operands[Params],
     by_token: T,
+    traits: Traits,
 ) -> tuple[Array | None, U]:
     """Runs `fun(operands, by_token, axis) -> (a sum, results for each token)` on every device."""
     mesh, tokens = split.mesh, split.token_names
@@ -236,12 +239,14 @@ def on_each_device(
         sharding = NamedSharding(mesh, PartitionSpec(*layout(operands.head.hidden)[:-1]))
         return total, jax.reshard(results, sharding) if mesh.explicit_axes else results
 
+    whole = NamedSharding(mesh, PartitionSpec())
     if mesh.manual_axes:
-        return unsplit(*jax.reshard((operands, by_token), NamedSharding(mesh, PartitionSpec())))
+        return unsplit(*jax.reshard((operands, by_token), whole))
     if not (tokens or split.classes) or _has_lanes_on_an_axis(mesh):
-        # Loops that gather and slice have no one right explicit sharding.
-        whole = NamedSharding(mesh, PartitionSpec())
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            if traits.reads_rows:  # a closure is typed for this mesh, and works under no other
+                return like_hidden(*unsplit(*jax.reshard((operands, by_token), whole)))
+            # Loops that gather and slice have no one right explicit sharding.
             automatic = jax.sharding.auto_axes(unsplit, axes=mesh.explicit_axes, out_sharding=whole)
             return like_hidden(*automatic(operands, by_token))
 
@@ -257,20 +262,64 @@ def on_each_device(
         classes = split.classes
         return Head(specs(hidden, *split.tokens), specs(kernel, (), classes), specs(bias, classes))
 
+    def explicit(entry: object) -> _Names:
+        return tuple(name for name in _names(entry) if name in mesh.explicit_axes)
+
     def placed(x: Array, spec: PartitionSpec) -> Array:
-        axes = [tuple(x for x in _names(e) if x in mesh.explicit_axes) for e in spec.partitions]
+        axes = list(map(explicit, spec.partitions))
         return jax.reshard(x, NamedSharding(mesh, _spec(axes).update(reduced=spec.reduced)))
 
     def local(operands: Operands[Params], by_token: T) -> tuple[Array | None, U]:
         total, results = fun(operands, by_token, ClassAxis(split.classes))
         return (lax.psum(total, tokens) if tokens and total is not None else total), results
 
-    operand_specs = operands.map_heads(head_specs)._replace(params=specs(operands.params))
+    def narrowed(head: Head) -> Head:
+        """Heads of two widths would be split at different classes."""
+        return head._replace(
+            kernel=first_columns(head.kernel), bias=jax.tree.map(first_columns, head.bias)
+        )
+
+    def first_columns(x: Array, width: int = operands.width) -> Array:
+        if x.shape[-1] == width:
+            return x
+        return auto_partitioned(
+            lambda x: x[..., :width], [x], [*layout(x)[:-1], explicit(split.classes) or None]
+        )
+
+    operands = operands.map_heads(narrowed) if split.classes else operands
+    operand_specs = operands.map_heads(head_specs)._replace(
+        params=specs(operands.params),
+        per_token=specs(operands.per_token, *split.tokens),
+        per_class=specs(operands.per_class, split.classes),
+    )
     args, in_specs = (operands, by_token), (operand_specs, specs(by_token, *split.tokens))
-    total, results = jax.shard_map(
-        local,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=(PartitionSpec(), _spec(split.tokens)),
-    )(*(jax.tree.map(placed, args, in_specs) if mesh.explicit_axes else args))
-    return like_hidden(total, results)
+    args = jax.tree.map(placed, args, in_specs) if mesh.explicit_axes else args
+    if traits.reads_rows:
+        return like_hidden(*_in_lanes(unsplit, split, args, in_specs))
+    out_specs = PartitionSpec(), _spec(split.tokens)
+    return like_hidden(
+        *jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
+    )
+
+
+def _in_lanes(
+    fun: Callable[..., tuple[Array | None, U]], split: Layout, args: T, specs: T
+) -> tuple[Array | None, U]:
+    """As under a `shard_map`, but with a lane of a `vmap` for each device.
+
+    The user's function may close over arrays, which JAX does not allow inside a `shard_map` on an
+    explicit mesh. All lanes take as many steps as the busiest, for which they would wait anyway.
+    """
+    mesh, names, lanes = split.mesh, split.token_names, PartitionSpec(split.token_names)
+
+    @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=lanes)
+    def spread(args: T) -> T:
+        return jax.tree.map(lambda x: vary_together([x, lax.axis_index(names)])[0][None], args)
+
+    @jax.shard_map(mesh=mesh, in_specs=lanes, out_specs=(PartitionSpec(), _spec(split.tokens)))
+    def collect(found: tuple[Array | None, U]) -> tuple[Array | None, U]:
+        total, results = jax.tree.map(operator.itemgetter(0), found)
+        return lax.psum(total, names), results
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return collect(jax.vmap(lambda args: fun(*args))(spread(args)))

@@ -1,7 +1,7 @@
-"""The walk that keeps the exponentials of all tokens, in bfloat16.
+"""The walk that keeps the slopes of all logits in bfloat16: of a cross entropy, its exponentials.
 
 It takes any cotangent for each token in three matrix products, and the kernel's gradient is one
-product in its own dtype. On a wide model the exponentials are about the size of the float32
+product in its own dtype. On a wide model the slopes are about the size of the float32
 gradient that they replace.
 """
 
@@ -11,30 +11,40 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import float_type
-from jaxops._src.ops.chunked.engine.loops import TokenChunks, Window
-from jaxops._src.ops.chunked.engine.loss import Exponentials, Params, Summary
+from jaxops._src.ops.chunked.engine.loops import Window
+from jaxops._src.ops.chunked.engine.loss import Exponentials, Params, Results, Summary
 from jaxops._src.ops.chunked.engine.tile import Cotangent, Gradients, Rows, Tile
 from jaxops._src.ops.chunked.engine.walk import Walk
 
 
 def forward(walk: Walk[Params, Summary]) -> tuple[Summary, Cotangent]:
     """The summary of each token, and its slopes in the order of the chunks."""
+    tokens = walk.chunks(None)
 
-    def step(rows: Rows[None], *, exact: bool) -> Exponentials[Summary]:
+    def any_slopes(rows: Rows[None]) -> tuple[Summary, Cotangent]:
+        tile = Tile.of(rows, walk.columns)
+        summary = walk.loss.summarize(walk.tiles(tile), walk.params)
+        ones = Results(jnp.ones_like(rows.labels, tile.products.dtype))
+        slopes = walk.loss.backward(ones, summary, tile, walk.params).logits
+        return summary, Cotangent.of_slopes(tile.to_products(slopes))
+
+    def exponentials(rows: Rows[None], *, exact: bool) -> Exponentials[Summary]:
         tile = Tile.of(rows, walk.columns)
         return walk.exponential_loss.exponentials(tile, walk.params, exact=exact)
 
-    # A branch in the first loop would keep a chunk from being written straight into its place.
-    tokens = TokenChunks(walk.rows, walk.plan.tokens)
-    guess = tokens.map(partial(step, exact=False))
-    own = tokens.redo(partial(step, exact=True), guess, guess.overflows)
-    summary, slopes = walk.slopes(own, tokens.rows.labels)
+    if walk.plan.one_pass:
+        # A branch in the first loop would keep a chunk from being written straight into its place.
+        guess = tokens.map(partial(exponentials, exact=False))
+        own = tokens.redo(partial(exponentials, exact=True), guess, guess.overflows)
+        summary, slopes = walk.slopes(own, tokens.rows.labels)
+    else:
+        summary, slopes = tokens.map(any_slopes)
     return tokens.restore(summary), slopes
 
 
 def backward(walk: Walk[Params, Summary], g: Array, slopes: Cotangent) -> Gradients:
     """The gradients under the cotangent `g` of the losses."""
-    tokens, length = TokenChunks(walk.rows_with(g), walk.plan.tokens), len(g)
+    tokens, length = walk.chunks(g), len(g)
 
     def of_first(count: int) -> Gradients:
         rows, part = Window(0, count, 0).take((tokens.rows, slopes))

@@ -5,15 +5,15 @@ first, so that the other chunk writes over the results that they share.
 """
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from jaxops._src.core.arrays import false_like, is_static
 from jaxops._src.core.lanes import max_over_lanes
-from jaxops._src.core.sharding import vary_together
 from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.engine.tile import Columns, Extra, Rows
 
@@ -114,16 +114,16 @@ def over_classes(
 
 
 class TokenChunks(Generic[Extra]):
-    """Chunks of `size` tokens. Selected tokens go to the front, and the rest is skipped."""
+    """Chunks of `size` tokens. With `skips`, the selected go first, and the rest is left out."""
 
-    def __init__(self, rows: Rows[Extra], size: int | None, unrolled: bool = False) -> None:
+    def __init__(self, rows: Rows[Extra], size: int | None, *, skips: bool, unrolled: bool) -> None:
         self.rows = rows
         """All tokens, in the order of the chunks."""
         self.live: Array | None = None
         """How many of them are selected, if some may be skipped."""
         self._places: Array | None = None
-        self._axis = None if size is None else _Axis(0, len(rows.hidden), size, unrolled)
-        if size is not None and rows.where is not None:
+        self._axis = None if size is None else _Axis(0, rows.hidden.shape[0], size, unrolled)
+        if skips and size is not None and rows.where is not None:
             order = jnp.argsort(~rows.where[:, 0], stable=True)
             self.rows, self._places = jax.tree.map(lambda x: x[order], rows), order.argsort()
             self.live = max_over_lanes(rows.where.sum(dtype=jnp.int32))
@@ -142,12 +142,13 @@ class TokenChunks(Generic[Extra]):
     def _blank(self, shapes: T) -> T:
         """Room for each token's results. It costs no pass unless chunks may be skipped."""
         hidden = self.rows.hidden
-        shapes = jax.tree.map(lambda x: x.update(shape=(len(hidden), *x.shape[1:])), shapes)
+        shapes = jax.tree.map(lambda x: x.update(shape=(hidden.shape[0], *x.shape[1:])), shapes)
         if self.live is not None:
             return zeros(shapes, hidden)
-        return jax.tree.map(
-            lambda x: vary_together([lax.empty(x.shape, x.dtype), hidden])[0], shapes
-        )
+        never = false_like(hidden)  # which gives them its mesh and its lanes
+        # Left in sight, JAX 0.10 maps them under every `vmap`, such as that of `jax.hessian`.
+        empty = sequential_vmap(lambda: jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), shapes))
+        return jax.tree.map(lambda x: lax.select(never, x, x), empty())
 
     def _writer(self, step: Callable[[Rows[Extra]], T]) -> Callable[[T, Window], T]:
         return lambda results, window: window.put(results, step(window.take(self.rows)))
@@ -170,7 +171,7 @@ class TokenChunks(Generic[Extra]):
         return self._axis.loop(self._writer(step), results, max_over_lanes(runs))
 
     def add_up(
-        self, step: Callable[[Rows[Extra]], tuple[Sums, T]], onto: Array | None = None
+        self, step: Callable[[Rows[Extra]], tuple[Sums, T]], onto: T | None = None
     ) -> tuple[Sums, T]:
         """Runs `step(rows) -> (sums, results for each token)`, and adds the latter to `onto`."""
         if self._axis is None:
@@ -185,8 +186,5 @@ class TokenChunks(Generic[Extra]):
             return jax.tree.map(jnp.add, so_far, sums), window.put(all_results, results)
 
         sums, results = self._shapes(self._axis, step)
-        start = (
-            zeros(sums, self.rows.hidden),
-            self._blank(results) if onto is None else cast(T, onto),
-        )
+        start = zeros(sums, self.rows.hidden), self._blank(results) if onto is None else onto
         return self._loop(self._axis, add_chunk, start)

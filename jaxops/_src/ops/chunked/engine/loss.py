@@ -3,8 +3,8 @@
 Whatever it finds for each token is a matrix with a row for each, and mostly with one column.
 """
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from jax import Array
 
@@ -25,13 +25,23 @@ class Head(NamedTuple):
 
 
 class Operands(NamedTuple, Generic[Params]):
-    """All the real numbers that a loss depends on."""
+    """All the arrays that a loss depends on, beside its labels and its mask."""
 
     head: Head
     params: Params
     """A tree of the loss's own arrays."""
     fixed: Head | None = None
     """A second head over the same tokens and classes, which gets no gradient."""
+    per_token: tuple[Array, ...] = ()
+    """Arrays with the axes of the tokens, and one more."""
+    per_class: tuple[Array, ...] = ()
+    """Vectors with an entry for each class, which get no gradient."""
+
+    @property
+    def width(self) -> int:
+        """The number of columns that all kernels have."""
+        kernel = self.head.kernel
+        return min(kernel.shape[1], self.fixed.kernel.shape[1]) if self.fixed else kernel.shape[1]
 
     def map_heads(self, fun: Callable[[Head], Head]) -> "Operands[Params]":
         """The same, with `fun` of each head."""
@@ -52,6 +62,15 @@ class Results(NamedTuple):
     """As cotangents, those of unused results are `None`."""
 
 
+class TileCotangents(NamedTuple, Generic[Params]):
+    """What a loss gives back for one tile."""
+
+    logits: Array
+    params: Params
+    """The tile's share of the sum over all tiles."""
+    per_token: tuple[Array | None, ...] | None = None
+
+
 class Traits(NamedTuple):
     """What the plan must know of a loss."""
 
@@ -61,6 +80,10 @@ class Traits(NamedTuple):
     """Whether a tile must hold all tokens."""
     exponential: bool = False
     """Whether it is an `ExponentialLoss`."""
+    reads_rows: bool = False
+    """Whether it is, or came from, a `RowLoss`. A tile must then hold all classes."""
+    communicates: bool = False
+    """Whether it has collectives, so that no device may skip a tile."""
 
 
 class Tiles(Protocol):
@@ -87,11 +110,28 @@ class ChunkLoss(Protocol[Params, Summary]):
 
     def backward(
         self, g: Results, summary: Summary, tile: Tile, params: Params
-    ) -> tuple[Array, Params]:
-        """The cotangent of the tile's logits, and its share of those of `params`."""
+    ) -> TileCotangents[Params]:
+        """What the cotangents of the results mean for one tile."""
 
     def label_slope(self, params: Params) -> Array | float:
         """The size of the slope by a label's logit when the label is very unlikely."""
+
+
+@runtime_checkable
+class RowLoss(Protocol):
+    """A loss with a function of the user's, whose closure is alive only during the call."""
+
+    @property
+    def traits(self) -> Traits:
+        """See `Traits`."""
+
+    def trace(
+        self, heights: Collection[int], operands: Operands[Any], model: Array
+    ) -> tuple[ChunkLoss[Any, Any], list[Array]]:
+        """The loss for tiles of so many tokens, and its params, which the closure held.
+
+        The tiles will vary across devices as the model does.
+        """
 
 
 class Exponentials(NamedTuple, Generic[Summary]):

@@ -4,6 +4,8 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+import jax
+
 from jaxops._src.core.arrays import is_static
 from jaxops._src.ops.chunked.engine.loss import Traits
 from jaxops._src.ops.chunked.engine.tile import Learned
@@ -14,7 +16,7 @@ class Form(Enum):
 
     SUMMARY = "nothing: the backward pass makes the logits again, by classes"
     GRADIENTS = "it forms them, by tokens, and the backward pass scales them"
-    KEPT = "it keeps the exponentials, and the backward pass multiplies them"
+    KEPT = "it keeps the slopes of the logits, and the backward pass multiplies them"
 
 
 class Call(NamedTuple):
@@ -29,6 +31,7 @@ class Call(NamedTuple):
     learned: Learned
     reduced: bool
     masked: bool
+    """Whether there is a mask that is worth sorting the tokens by."""
     in_backward: bool
     """Whether the forward pass is over, and did not prepare for these gradients."""
     chunk_size: int | None
@@ -90,6 +93,8 @@ class Plan(NamedTuple):
     """The classes are padded to a multiple of this."""
     unrolled: bool = False
     """Whether the loop that takes the kernel is unrolled."""
+    skips: bool = False
+    """Whether chunks of masked tokens are skipped."""
 
 
 _SMALL = 2**20  # so few logits are not worth a second tile
@@ -111,7 +116,9 @@ def choose(call: Call, on: Platform) -> Plan:
     one_pass = narrow and static and call.traits.exponential and not learned.params
     only_hidden = learned == Learned(hidden=True, kernel=False, bias=False, params=False)
 
-    if not static or call.traits.reads_columns or call.in_backward:
+    if call.traits.reads_rows:
+        plan = Plan(_form_of_rows(call, narrow and static), _height_of_rows(call, on), None)
+    elif not static or call.traits.reads_columns or call.in_backward:
         plan = _by_classes(call, on)
     elif not any(learned):
         # Over classes, each pass of the loss makes the logits anew.
@@ -128,11 +135,34 @@ def choose(call: Call, on: Platform) -> Plan:
     ragged = narrow and plan.classes is None and static and call.classes % 16 != 0
     unrolled = static and not on.accelerator and _is_worth_unrolling(call, plan)
     alignment = _LANES if ragged and not call.traits.reads_columns else 1
-    return plan._replace(narrow=narrow, one_pass=one_pass, alignment=alignment, unrolled=unrolled)
+    skips = call.masked and static and not call.traits.communicates
+    return plan._replace(
+        narrow=narrow, one_pass=one_pass, alignment=alignment, unrolled=unrolled, skips=skips
+    )
+
+
+def _form_of_rows(call: Call, narrow: bool) -> Form:
+    """For a `RowLoss`, which can only walk over tokens."""
+    learned = call.learned
+    # Collectives add up the devices' gradients, which must have their true cotangents by then.
+    if call.in_backward or not any(learned) or (call.traits.communicates and learned.params):
+        return Form.SUMMARY
+    if narrow and learned.kernel and not (learned.params or learned.per_token) and _may_keep(call):
+        return Form.KEPT
+    summed_over_tokens = learned.kernel or learned.bias or learned.params
+    return Form.GRADIENTS if call.reduced or not summed_over_tokens else Form.SUMMARY
+
+
+def _height_of_rows(call: Call, on: Platform) -> int | None:
+    """The tokens in a tile of a `RowLoss`. It is traced before anything is known to be learned."""
+    if not is_static(call.tokens):
+        return jax.core.min_dim(call.tokens, call.chunk_size or on.tokens)
+    everything = call._replace(learned=Learned(*[True] * len(Learned._fields)))
+    return _by_tokens(Form.GRADIENTS, everything, on).tokens
 
 
 def _may_keep(call: Call) -> bool:
-    """Whether the exponentials are about the size of a float32 gradient of the kernel, or less."""
+    """Whether the slopes are about the size of a float32 gradient of the kernel, or less."""
     # Under `vmap` they take two more passes to store, which a sum of many tokens can do without.
     slower = call.lanes > 1 and call.reduced and has_many_tokens(call.tokens, call.features)
     return call.tokens <= 3 * call.features and not call.chunk_size and not slower

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.dtypes import float_type
@@ -26,10 +26,12 @@ from jaxops._src.ops.chunked.engine.tile import (
     Gradients,
     Learned,
     Rows,
+    zero_rows,
 )
 from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
 
 T = TypeVar("T")
+_NOTHING = Learned(hidden=False, kernel=False, bias=False, params=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Options(Generic[Params, Summary]):
     lanes: int
     exact_products: bool
     """Whether the caller asked for the highest matmul precision. The rule is traced later."""
+    num_classes: int | None
+    """The classes that exist, if the kernel has more columns."""
+    skips: bool
+    """Whether the mask is worth sorting the tokens by."""
 
 
 class _Saved(NamedTuple, Generic[Params, Summary]):
@@ -64,17 +70,9 @@ def _nones(tree: T) -> T:
     return jax.tree.map(lambda _: None, tree)
 
 
-def rows_and_columns(
-    operands: Operands[Params], labels: Array, where: Array | None, axis: ClassAxis
-) -> tuple[Rows[None], Columns]:
-    """The operands, sorted by the axis along which a walk slices them."""
-    (hidden, kernel, bias), fixed = operands.head, operands.fixed or (None, None, None)
-    fixed_hidden, fixed_kernel, fixed_bias = fixed
-    columns = Columns(kernel, bias, fixed_kernel, fixed_bias, axis.classes(kernel.shape[1]), None)
-    return Rows(hidden, fixed_hidden, labels, where, None), columns
+class Inputs(Generic[Params, Summary]):
+    """The arguments of the rule, sorted by the axis along which a walk slices them."""
 
-
-class _Inputs(Generic[Params, Summary]):
     def __init__(
         self,
         operands: Operands[Params],
@@ -84,9 +82,17 @@ class _Inputs(Generic[Params, Summary]):
         options: Options[Params, Summary],
     ) -> None:
         self.operands, self.shares, self.options = operands, shares, options
-        self.rows, self.columns = rows_and_columns(operands, labels, where, options.axis)
+        hidden, kernel, bias = operands.head
+        # Stopped outside the rule, the kernel would be a new residual, which a `scan` stacks.
+        fixed_hidden, fixed_kernel, fixed_bias = lax.stop_gradient(operands.fixed) or [None] * 3
+        classes = options.axis.classes(operands.width)
+        own = None if options.num_classes is None else classes < options.num_classes
+        self.rows = Rows(hidden, fixed_hidden, labels, where, operands.per_token, None)
+        self.columns = Columns(
+            kernel, bias, fixed_kernel, fixed_bias, operands.per_class, classes, own
+        )
 
-    def plans(self, learned: Learned, *, in_backward: bool = False) -> tuple[Plan, Plan]:
+    def plans(self, learned: Learned = _NOTHING, *, in_backward: bool = False) -> tuple[Plan, Plan]:
         """Those for the CPU and for accelerators."""
         hidden, kernel, _ = self.operands.head
         call = Call(
@@ -97,7 +103,7 @@ class _Inputs(Generic[Params, Summary]):
             traits=self.options.loss.traits,
             learned=learned,
             reduced=self.shares is not None,
-            masked=self.rows.where is not None,
+            masked=self.rows.where is not None and self.options.skips,
             in_backward=in_backward,
             chunk_size=self.options.chunk_size,
             kernel_itemsize=kernel.dtype.itemsize,
@@ -106,27 +112,30 @@ class _Inputs(Generic[Params, Summary]):
         return choose(call, CPU), choose(call, ACCELERATOR)
 
     def walk(self, learned: Learned, plan: Plan) -> Walk[Params, Summary]:
-        loss, axis = self.options.loss, self.options.axis
+        """The walk that follows a plan."""
+        loss, axis, padded = self.options.loss, self.options.axis, bool(self.options.num_classes)
         columns = self.columns.padded(plan.alignment)
-        return Walk(loss, self.operands.params, self.rows, columns, axis, learned, plan)
+        return Walk(loss, self.operands.params, self.rows, columns, axis, learned, plan, padded)
 
     def unpadded(self, found: Cotangents[Params]) -> Cotangents[Params]:
+        """The gradients, without the columns that a plan added."""
         by_class = found.head.kernel, found.head.bias
         kernel, bias = Window(-1, self.operands.head.kernel.shape[1], 0).take(by_class)
         return found._replace(head=found.head._replace(kernel=kernel, bias=bias))
 
     def results(self, summary: Summary) -> tuple[Results, object]:
+        """The results of each token, with and without a gradient."""
         found = self.options.loss.value(summary, self.rows.labels, self.operands.params)
-        return jax.tree.map(lambda x: masked(x, self.rows.where, 0), found)
+        return zero_rows(found, self.rows.where)
 
 
 def _learned(flags: Operands[Params]) -> Learned:
     hidden, kernel, bias = map(bool, flags.head)
-    return Learned(hidden, kernel, bias, params=any(jax.tree.leaves(flags.params)))
+    return Learned(hidden, kernel, bias, any(jax.tree.leaves(flags.params)), any(flags.per_token))
 
 
 def _walk_forward(
-    inputs: _Inputs[Params, Summary], learned: Learned, plan: Plan
+    inputs: Inputs[Params, Summary], learned: Learned, plan: Plan
 ) -> _Saved[Params, Summary]:
     walk = inputs.walk(learned, plan)
     if plan.form is Form.SUMMARY:
@@ -141,7 +150,7 @@ def _walk_forward(
         saved = _Saved(summary, inputs.unpadded(found), unit)
     # Every form gives the same tree.
     no_slopes = Cotangent(None, Factors(None, None, None, None))  # type: ignore[arg-type]
-    no_gradients = Cotangents(Gradients(), _nones(inputs.operands.params))
+    no_gradients = Cotangents(Gradients(), *_nones((walk.params, walk.rows.per_token)))
     return _or(saved, _Saved(saved.summary, no_gradients, None, no_slopes))
 
 
@@ -163,7 +172,7 @@ def _forward(
     learned: tuple[Operands[Params], bool],
     options: Options[Params, Summary],
 ) -> tuple[tuple[Results, object], _Saved[Params, Summary]]:
-    inputs, wanted = _Inputs(operands, shares, labels, where, options), _learned(learned[0])
+    inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
     walk = functools.partial(_walk_forward, inputs, wanted)
     saved = _on_each_platform(walk, inputs.plans(wanted), operands.head.hidden)
     results, aux = inputs.results(saved.summary)
@@ -184,7 +193,7 @@ def _backward(
     foreseen: bool,
     options: Options[Params, Summary],
 ) -> tuple[Operands[Params], Array | None]:
-    inputs, wanted = _Inputs(operands, shares, labels, where, options), _learned(learned[0])
+    inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
     losses, (hidden, kernel, _) = inputs.results(saved.summary)[0].losses, operands.head
     if g.losses is None:
         g = g._replace(losses=zeros(losses if shares is None else losses.sum(), losses))
@@ -206,17 +215,20 @@ def _backward(
         return inputs.unpadded(by_classes.backward(walk, each, saved.summary))
 
     def finished(plan: Plan) -> Cotangents[Params]:
-        head, dparams = walk_back(plan)
+        head, dparams, drows = walk_back(plan)
         if head.kernel is not None:  # so that every form gives it the same dtype
             head = head._replace(kernel=head.kernel.astype(float_type(kernel)))
-        return Cotangents(head, _or(dparams, _nones(operands.params)))
+        none = _nones(operands)
+        return Cotangents(head, _or(dparams, none.params), _or(drows, none.per_token))
 
     # The forward pass prepared for the losses alone, and for the gradients that it was told of.
     prepared = foreseen and not jax.tree.leaves(g.others)
-    head, dparams = platform.tuned(finished, *inputs.plans(wanted, in_backward=not prepared))
+    plans = inputs.plans(wanted, in_backward=not prepared)
+    head, dparams, drows = platform.tuned(finished, *plans)
     if head.hidden is not None and hidden.dtype != head.hidden.dtype:
         head = head._replace(hidden=options.axis.balance(head.hidden, kernel))
-    return _nones(operands)._replace(head=Head._make(head), params=cast(Params, dparams)), dshares
+    found = {"head": Head._make(head), "params": dparams, "per_token": drows}
+    return _nones(operands)._replace(**cast(Any, found)), dshares
 
 
 #: `walked(operands, shares, labels=, where=, options=)` gives each token's `Results`, or with

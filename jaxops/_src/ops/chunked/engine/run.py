@@ -1,9 +1,11 @@
 """Runs a chunked loss: its weights and reduction, and then each device's share."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import masked
+from jaxops._src.core.arrays import false_like, masked
 from jaxops._src.core.lanes import count_lanes, lanes_share
 from jaxops._src.core.rule import chain, compiled
 from jaxops._src.core.selective import SAVED, is_differentiated
@@ -24,9 +26,17 @@ from jaxops._src.ops.chunked.engine.devices import (
     find_layout,
     on_each_device,
 )
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Head, Operands, Params, Results, Summary
+from jaxops._src.ops.chunked.engine.loss import (
+    ChunkLoss,
+    Head,
+    Operands,
+    Params,
+    Results,
+    RowLoss,
+    Summary,
+)
 from jaxops._src.ops.chunked.engine.plan import has_many_tokens
-from jaxops._src.ops.chunked.engine.rule import Options, rows_and_columns, walked
+from jaxops._src.ops.chunked.engine.rule import Inputs, Options, walked
 from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import Reduction, check_reduction, mean_factor
 
@@ -73,17 +83,30 @@ def _of_rows(
 ) -> _Found:
     """The results for tokens that are the rows of matrices."""
     (labels, where, shares), (hidden, kernel, _) = tokens, operands.head
+    only_walks = has_many_tokens(*hidden.shape) or bool(options.chunk_size or options.axis.names)
+    if isinstance(options.loss, RowLoss):
+        plans = Inputs(operands, shares, labels, where, options).plans()
+        sizes = [plan.tokens for plan in plans] + ([] if only_walks else [None])
+        heights = {hidden.shape[0] if size is None else size for size in sizes}
+        model = functools.reduce(operator.or_, map(false_like, jax.tree.leaves((operands, tokens))))
+        loss, params = options.loss.trace(heights, operands, model)
+        operands, options = (
+            operands._replace(params=cast(Params, params)),
+            replace(options, loss=loss),
+        )
 
     def walk() -> _Found:
         found = walked(operands, shares, labels=labels, where=where, options=options)
         return options.axis.sum(found)
 
     def at_once() -> _Found:
-        rows, columns = rows_and_columns(operands, labels, where, options.axis)
-        results, aux = all_logits.at_once(options.loss, rows, columns, operands.params)
+        inputs = Inputs(operands, shares, labels, where, options)
+        results, aux = all_logits.at_once(
+            options.loss, inputs.rows, inputs.columns, operands.params
+        )
         return results if shares is None else Results(_weighted(results.losses, shares).sum()), aux
 
-    if has_many_tokens(*hidden.shape) or options.chunk_size or options.axis.names:
+    if only_walks:
         return walk()
     # All logits are smaller than a gradient of the kernel for each lane of a `vmap`.
     shared = lanes_share(kernel, (operands, tokens)) & is_differentiated(kernel)
@@ -98,12 +121,14 @@ def _on_one_device(
     shape = tokens.labels.shape
 
     def as_rows(x: Array) -> Array:
-        return x.reshape(math.prod(shape), *(x.shape[len(shape) :] or (1,)))
+        rows = x.reshape(math.prod(shape), *x.shape[len(shape) :])
+        return rows if rows.ndim == 2 else rows[:, None]
 
     operands = operands.map_heads(lambda head: head._replace(hidden=as_rows(head.hidden)))
+    operands = operands._replace(per_token=jax.tree.map(as_rows, operands.per_token))
     results, aux = _of_rows(operands, jax.tree.map(as_rows, tokens), options)
     total, each = (None, results) if tokens.shares is None else (results.losses, None)
-    return total, jax.tree.map(lambda x: x.reshape(shape), (each, aux))
+    return total, jax.tree.map(lambda x: x.squeeze(1).reshape(shape + x.shape[2:]), (each, aux))
 
 
 def _with_full_bias(head: Head) -> Head:
@@ -112,7 +137,6 @@ def _with_full_bias(head: Head) -> Head:
     return head._replace(bias=jnp.broadcast_to(head.bias, head.kernel.shape[1:]))
 
 
-@compiled
 def _run(
     operands: Operands[Params],
     weights: Array | None,
@@ -129,8 +153,7 @@ def _run(
         lambda x: jnp.broadcast_to(x, shape), (labels, where, weights)
     )
 
-    operands = operands._replace(params=params, fixed=lax.stop_gradient(operands.fixed))
-    operands = operands.map_heads(_with_full_bias)
+    operands = operands._replace(params=params).map_heads(_with_full_bias)
     shares = masked(jnp.ones(shape, dtype) if weights is None else weights, where)
     total_weight = shares.sum()
     if reduction == "mean":  # the factor comes before the sum, which could overflow
@@ -145,7 +168,7 @@ def _run(
             both = ClassAxis(options.axis.names + axis.names)
             return _on_one_device(operands, tokens, replace(options, axis=both))
 
-        total, (results, aux) = on_each_device(local, split, operands, tokens)
+        total, (results, aux) = on_each_device(local, split, operands, tokens, options.loss.traits)
 
     if results is not None:
         losses = results.losses
@@ -156,15 +179,20 @@ def _run(
     return Results(cast(Array, total)), aux
 
 
+_cached_run = compiled(_run)
+
+
 def chunked(
     op: str,
-    loss: ChunkLoss[Params, Summary],
+    loss: ChunkLoss[Params, Summary] | RowLoss,
     operands: Operands[Params],
     *,
     labels: ArrayLike = 0,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    num_classes: int | None = None,
+    skips: bool = True,
     chunk_size: int | None,
     axis: ClassAxis = ClassAxis(),  # noqa: B008
     logits_sharding: LogitsSharding = None,
@@ -172,7 +200,8 @@ def chunked(
     """The loss's results with and without a gradient. Both are 0 for a masked token.
 
     `weights`, `reduction`, `chunk_size` and `logits_sharding` come from the user, and are checked
-    here.
+    here. `num_classes` is given only if a kernel has more columns. Without `skips`, masked tokens
+    are walked with the others.
     """
     if chunk_size is not None and (chunk_size := check.integer(op, "chunk_size", chunk_size)) < 1:
         raise ValueError(f"{op}: `chunk_size` must be positive or None, got {chunk_size}")
@@ -180,12 +209,15 @@ def chunked(
         weights = check.fitting(op, "weights", weights, operands.head.hidden.shape[:-1])
     lanes = max(1, count_lanes(operands.head.hidden) // count_lanes(operands.head.kernel))
     exact_products = jax.config.jax_default_matmul_precision in ("highest", "float32")
-    return _run(
+    options = Options(cast(Any, loss), chunk_size, axis, lanes, exact_products, num_classes, skips)
+    run: Callable[..., _Found] = functools.partial(_cached_run, options=options)
+    if isinstance(loss, RowLoss):  # a cache would keep its closure alive
+        run = compiled(functools.partial(_run, options=options))
+    return run(
         operands,
         weights,
         labels=labels,
         where=where,
-        options=Options(loss, chunk_size, axis, lanes, exact_products),
         reduction=check_reduction(op, reduction),
         split=find_layout(op, operands, (labels, where, weights), logits_sharding, loss.traits),
     )

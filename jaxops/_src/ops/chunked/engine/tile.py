@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.arrays import masked
+from jaxops._src.core.arrays import masked, one_or_nan
 from jaxops._src.core.dtypes import DType, float_type, wide_type
+from jaxops._src.core.lanes import max_over_lanes
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
 
 Extra = TypeVar("Extra")
+T = TypeVar("T")
 _Axes = tuple[int, int]
 
 #: The largest sum of a row's exponentials. The rest of the range is for what multiplies them.
 LARGEST_SUM = 2.0**60
+_BLOCKS = 16
 
 
 class Rows(NamedTuple, Generic[Extra]):
@@ -25,16 +29,36 @@ class Rows(NamedTuple, Generic[Extra]):
     fixed_hidden: Array | None
     labels: Array
     where: Array | None
+    per_token: tuple[Array, ...]
     extra: Extra
 
 
+def zero_rows(tree: T, where: Array | None) -> T:
+    """Arrays of any dtype with a row for each token, with zeros for the masked tokens."""
+
+    if where is None:
+        return tree
+    return jax.tree.map(
+        lambda x: jnp.where(lax.expand_dims(where, range(2, x.ndim)), x, jnp.zeros_like(x)), tree
+    )
+
+
+def _widened(x: Array, width: int) -> Array:
+    """`x`, with zeros after its last column until it has at least `width`."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, max(0, width - x.shape[-1]))])
+
+
 class Columns(NamedTuple):
-    """What there is for each class, in arrays whose last axis has an entry for each."""
+    """What there is for each class, in arrays whose last axis has an entry for each.
+
+    Where two heads are padded differently, the wider one has columns beyond `classes`.
+    """
 
     kernel: Array
     bias: Array | None
     fixed_kernel: Array | None
     fixed_bias: Array | None
+    per_class: tuple[Array, ...]
     classes: Array
     """The number of each column's class. They are consecutive, except in a sample."""
     own: Array | None
@@ -47,8 +71,14 @@ class Columns(NamedTuple):
         if not extra:
             return self
         given = self if self.own is not None else self._replace(own=jnp.ones(width, bool))
-        wider = jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]), given)
+        wider = jax.tree.map(lambda x: _widened(x, width + extra), given)
         return wider._replace(classes=self.classes[0] + jnp.arange(width + extra, dtype=jnp.int32))
+
+    @property
+    def counted(self) -> Array:
+        """A flag for each column of the kernel: whether it counts."""
+        own = jnp.ones(self.classes.shape, bool) if self.own is None else self.own
+        return _widened(own, self.kernel.shape[1])
 
     def positions(self, labels: Array) -> Array:
         """The column of each label, or -1 if it has none here."""
@@ -80,13 +110,15 @@ def _(
 
 
 class Tile(NamedTuple):
-    """The logits of some tokens and classes. A loss reads them, the labels and the classes."""
+    """The logits of some tokens and classes, with whatever else a loss may read of those."""
 
     products: Array
     fixed_products: Array | None
     columns: Columns
     labels: Array
     """Each token's label, counted over all classes, in a matrix of one column."""
+    where: Array | None
+    per_token: tuple[Array, ...]
 
     @classmethod
     def of(cls, rows: Rows[Extra], columns: Columns) -> "Tile":
@@ -97,11 +129,12 @@ class Tile(NamedTuple):
             return product(masked(hidden, rows.where), kernel, (1, 0), dtype)
 
         fixed = jax.tree.map(project, rows.fixed_hidden, columns.fixed_kernel)
-        return cls(project(rows.hidden, columns.kernel), fixed, columns, rows.labels)
+        products = project(rows.hidden, columns.kernel)
+        return cls(products, fixed, columns, rows.labels, rows.where, rows.per_token)
 
     def _logits(self, products: Array, bias: Array | None) -> Array:
         x = products if bias is None else products + bias.astype(products.dtype)[None]
-        return masked(x, self.columns.own, -jnp.inf)
+        return masked(lax.slice_in_dim(x, 0, self.classes.size, axis=1), self.columns.own, -jnp.inf)
 
     # The logits are formed where they are read, so that a branch which reads them does not make
     # the compiler store them beside the products.
@@ -137,11 +170,16 @@ class Tile(NamedTuple):
         x = x if bias is None else x + bias[index].astype(x.dtype)
         return masked(x, self.positions >= 0, -jnp.inf)
 
+    def to_products(self, dlogits: Array) -> Array:
+        """The cotangent of the products, from that of the logits."""
+        beyond = self.products.shape[1] - dlogits.shape[1]
+        return jnp.pad(dlogits, [(0, 0), (0, beyond)])
+
     def sample(self, count: int) -> "Tile":
         """At most `count` of the columns, evenly spread."""
         stride = -(-self.classes.size // count)
         thinned = partial(lax.slice_in_dim, start_index=0, limit_index=None, stride=stride, axis=-1)
-        return jax.tree.map(thinned, self)  # the labels keep their one column
+        return jax.tree.map(thinned, self)  # the labels and the mask keep their one column
 
 
 class Factors(NamedTuple):
@@ -179,6 +217,14 @@ class Cotangent(NamedTuple):
         )
         return cls(matrix, Factors(scale, positions, entry, exact - entry))
 
+    @classmethod
+    def of_slopes(cls, slopes: Array) -> "Cotangent":
+        """Any slopes, in bfloat16. A row's NaN moves to its scale, which a zero can cancel."""
+        finite = jnp.isfinite(slopes)
+        scale = one_or_nan(finite.all(1, keepdims=True), slopes)
+        none, zero = jnp.full_like(scale, -1, jnp.int32), jnp.zeros_like(scale)
+        return cls(masked(slopes, finite).astype(jnp.bfloat16), Factors(scale, none, zero, zero))
+
 
 class Gradients(NamedTuple):
     """The cotangents of a head. Each is `None` unless it was asked for."""
@@ -195,6 +241,7 @@ class Learned(NamedTuple):
     kernel: bool
     bias: bool
     params: bool
+    per_token: bool = False
 
 
 def _zero_unused(x: Array, idle: Array) -> Array:
@@ -202,14 +249,35 @@ def _zero_unused(x: Array, idle: Array) -> Array:
     return jnp.where(idle & ~jnp.isfinite(x), 0, x)
 
 
+def _past_junk(dhidden: Array, cotangent: Array, columns: Columns) -> Array:
+    """`cotangent @ kernel.T`, taken again if the kernel's padding may have made it NaN.
+
+    It goes in blocks of columns, because masking the whole kernel would copy it.
+    """
+    width = columns.kernel.shape[1]
+    size = -(-width // _BLOCKS)
+
+    def add_block(total: Array, first: Array) -> tuple[Array, None]:
+        start = jnp.minimum(first, width - size)
+        block = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size, axis=-1)
+        fresh = block(columns.counted) & (start + jnp.arange(size, dtype=jnp.int32) >= first)
+        part = product(block(cotangent), masked(block(columns.kernel), fresh), (1, 1), total.dtype)
+        return total + part, None
+
+    firsts, start = jnp.arange(0, width, size, jnp.int32), jnp.zeros_like(dhidden)
+    spoiled = max_over_lanes(jnp.isnan(dhidden).any())
+    return platform.unless(spoiled, dhidden, lambda: lax.scan(add_block, start, firsts)[0])
+
+
 def backward(
     cotangent: Cotangent,
     rows: Rows[Extra],
-    kernel: Array,
+    columns: Columns,
     *,
     idle: Array,
     learned: Learned,
     narrow: bool,
+    padded: bool,
     kernel_dtype: DType | None = None,
 ) -> Gradients:
     """A tile's share of the gradients.
@@ -217,23 +285,26 @@ def backward(
     Args:
         cotangent: That of the tile's logits.
         rows: The tile's tokens.
-        kernel: The tile's columns of the kernel.
+        columns: Its classes.
         idle: The tokens that have no cotangent.
         learned: The gradients to form.
         narrow: Whether the products take the cotangent in bfloat16.
+        padded: Whether the user's kernel has columns that do not count, and may hold anything.
         kernel_dtype: The dtype of the kernel's gradient, if nothing is added to it later. By
             default all are as wide as the logits.
     """
     (matrix, factors), dtype = cotangent, wide_type(cotangent.matrix)
     operand = matrix.astype(jnp.bfloat16) if narrow else matrix
     hidden = _zero_unused(masked(rows.hidden, rows.where), idle)
-    dhidden, by_token = product(operand, kernel, (1, 1), dtype), matrix.astype(dtype)
+    dhidden, by_token = product(operand, columns.kernel, (1, 1), dtype), matrix.astype(dtype)
+    if padded and learned.hidden:
+        dhidden = _past_junk(dhidden, operand, columns)
     if factors is not None:
         # The rounding of the label's entry is too large to ignore. For `hidden` it is added back,
         # as the entry has to cancel whatever all classes share. For the others the row is scaled
         # to make up for it, which moves the error to the entries that weigh less.
         scale, positions, entry, rounding = factors
-        at_label = kernel.T[jnp.maximum(positions[:, 0], 0)].astype(dtype)
+        at_label = masked(columns.kernel.T[positions[:, 0]], positions >= 0).astype(dtype)
         dhidden = scale * (dhidden + rounding * at_label)
         scale *= 1 + lax.stop_gradient(safe_div(rounding, entry))
         hidden, by_token = (scale * hidden.astype(dtype)).astype(operand.dtype), scale * by_token

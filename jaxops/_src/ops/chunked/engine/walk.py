@@ -16,6 +16,7 @@ from jaxops._src.core.rule import chain
 from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.engine import tile as tiles
 from jaxops._src.ops.chunked.engine.devices import ClassAxis
+from jaxops._src.ops.chunked.engine.loops import TokenChunks
 from jaxops._src.ops.chunked.engine.loss import (
     ChunkLoss,
     ExponentialLoss,
@@ -37,15 +38,27 @@ from jaxops._src.ops.chunked.engine.tile import (
 )
 
 
+class OfTokens(NamedTuple):
+    """The gradients that have a row for each token."""
+
+    hidden: Array | None = None
+    per_token: tuple[Array | None, ...] | None = None
+
+
 class Cotangents(NamedTuple, Generic[Params]):
     """The gradients that a walk formed. They may still have the padding of the classes."""
 
     head: Gradients
     params: Params | None = None
+    per_token: tuple[Array | None, ...] | None = None
 
-    def with_hidden(self, dhidden: Array | None) -> "Cotangents[Params]":
-        """The same, with another gradient of the tokens."""
-        return Cotangents(self.head._replace(hidden=dhidden), self.params)
+    def split(self) -> tuple["Cotangents[Params]", OfTokens]:
+        """Those that are sums over the tokens, and the others."""
+        return self.join(OfTokens()), OfTokens(self.head.hidden, self.per_token)
+
+    def join(self, rows: OfTokens) -> "Cotangents[Params]":
+        """The same sums, with other gradients of the tokens."""
+        return Cotangents(self.head._replace(hidden=rows.hidden), self.params, rows.per_token)
 
 
 @dataclass(frozen=True)
@@ -59,10 +72,14 @@ class Walk(Generic[Params, Summary]):
     axis: ClassAxis
     learned: Learned
     plan: Plan
+    padded: bool
+    """Whether the user's kernel has columns that do not count."""
 
-    def rows_with(self, extra: Extra) -> Rows[Extra]:
-        """All tokens, with more that a loop should hand out for each."""
-        return cast(Rows[Extra], self.rows._replace(extra=extra))  # type: ignore[arg-type]
+    def chunks(self, extra: Extra) -> TokenChunks[Extra]:
+        """The chunks of tokens, with more that a loop should hand out for each."""
+        rows = cast(Rows[Extra], self.rows._replace(extra=extra))  # type: ignore[arg-type]
+        unrolled = self.plan.unrolled and not self.plan.classes
+        return TokenChunks(rows, self.plan.tokens, skips=self.plan.skips, unrolled=unrolled)
 
     def tiles(self, tile: Tile) -> Tiles:
         """The tiles of some tokens, given the one that has all of this device's classes."""
@@ -79,12 +96,43 @@ class Walk(Generic[Params, Summary]):
     ) -> Cotangents[Params]:
         """A tile's share of the gradients, from its logits."""
         g = jax.tree.map(lambda x: masked(x, rows.where), g)
-        dlogits, dparams = self.loss.backward(g, summary, tile, self.params)
+        dlogits, dparams, drows = self.loss.backward(g, summary, tile, self.params)
         idle = functools.reduce(operator.and_, (x == 0 for x in jax.tree.leaves(g)))
         idle = idle.all(keepdims=True) if self.loss.traits.reads_columns else idle
-        options = {"idle": idle, "learned": self.learned, "narrow": self.plan.narrow}
-        head = tiles.backward(Cotangent(dlogits), rows, tile.columns.kernel, **options)
-        return Cotangents(head, dparams if self.learned.params else None)
+        head = self._products(Cotangent(tile.to_products(dlogits)), rows, tile.columns, idle)
+        learned = self.learned
+        return Cotangents(
+            head, dparams if learned.params else None, drows if learned.per_token else None
+        )
+
+    def _products(
+        self,
+        cotangent: Cotangent,
+        rows: Rows[Extra],
+        columns: Columns,
+        idle: Array,
+        kernel_dtype: DType | None = None,
+    ) -> Gradients:
+        return tiles.backward(
+            cotangent,
+            rows,
+            columns,
+            idle=idle,
+            learned=self.learned,
+            narrow=self.plan.narrow,
+            padded=self.padded,
+            kernel_dtype=kernel_dtype,
+        )
+
+    def multiply(
+        self, g: Array, slopes: Cotangent, rows: Rows[Extra], kernel_dtype: DType | None = None
+    ) -> Gradients:
+        """Some tokens' share of the gradients, from their slopes and the cotangent of each loss."""
+        assert slopes.factors is not None
+        g = masked(g, rows.where)
+        factors = slopes.factors._replace(scale=chain(g, slopes.factors.scale))
+        cotangent = Cotangent(slopes.matrix, factors)
+        return self._products(cotangent, rows, self.columns, g == 0, kernel_dtype)
 
     # The rest is for plans with `one_pass`.
 
@@ -106,20 +154,3 @@ class Walk(Generic[Params, Summary]):
         scale, at_label = self.exponential_loss.factors(own, whole, labels, self.params)
         positions = self.columns.positions(labels)
         return whole, Cotangent.of_exponentials(own.values, scale, at_label, positions)
-
-    def multiply(
-        self, g: Array, slopes: Cotangent, rows: Rows[Extra], kernel_dtype: DType | None = None
-    ) -> Gradients:
-        """Some tokens' share of the gradients, from their slopes and the cotangent of each loss."""
-        assert slopes.factors is not None
-        g = masked(g, rows.where)
-        factors = slopes.factors._replace(scale=chain(g, slopes.factors.scale))
-        return tiles.backward(
-            Cotangent(slopes.matrix, factors),
-            rows,
-            self.columns.kernel,
-            idle=g == 0,
-            learned=self.learned,
-            narrow=True,
-            kernel_dtype=kernel_dtype,
-        )

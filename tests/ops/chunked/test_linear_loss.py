@@ -1,0 +1,359 @@
+import gc
+import re
+import weakref
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxops
+from benchmarks.hlo_cost import cost
+from jaxops import linear_loss
+from tests.helpers import close, equal, inf, mesh, nan, normal, pull, run, run_in_float64
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+LOOSE = (1e-4, 1e-5)
+REDUCTIONS = pytest.mark.parametrize("reduction", ["none", "mean"])
+
+
+def _surprise(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], -1)[:, 0]
+
+
+def _rich(temperature, table, logits, labels, rows):
+    """Closes over a scalar and a matrix, and is NaN for a row of zeros."""
+    lengths = jnp.linalg.norm(logits @ table, axis=-1)
+    return _surprise(logits / temperature, labels) / rows["size"] + lengths * rows["mix"].sum(
+        (1, 2)
+    )
+
+
+@pytest.fixture
+def batch(rng):
+    rows = {"size": np.float32(rng.uniform(1, 2, (4, 6))), "mix": normal(rng, 4, 1, 2, 3)}
+    floats = normal(rng, 4, 6, 5), normal(rng, 5, 12), normal(rng, 12), rows
+    closure = np.float32(0.7), normal(rng, 12, 2)
+    return (*floats, *closure), rng.integers(12, size=(4, 6)), rng.uniform(size=(4, 6)) < 0.5
+
+
+def _ours(labels, hidden, kernel, bias, rows, *closure, **options):
+    return linear_loss(partial(_rich, *closure), hidden, kernel, labels, rows, bias=bias, **options)
+
+
+def _stock(labels, hidden, kernel, bias, rows, *closure, where=True, reduction="none"):
+    rows = {"size": rows["size"].reshape(-1), "mix": rows["mix"].repeat(6, 1).reshape(-1, 2, 3)}
+    logits = (hidden @ kernel + bias).reshape(labels.size, -1)
+    losses = jnp.where(where, _rich(*closure, logits, labels.ravel(), rows).reshape(4, 6), 0)
+    return losses if reduction == "none" else losses.mean(where=where)
+
+
+@REDUCTIONS
+@pytest.mark.parametrize("chunk_size", [None, 5])
+def test_every_gradient_beside_junk_under_the_mask(batch, reduction, chunk_size):
+    (hidden, kernel, bias, rows, *closure), labels, where = batch
+    options = {"where": where, "reduction": reduction}
+    junk = np.where(where[..., None], hidden, nan), kernel, bias
+    junk_rows = {**rows, "size": np.where(where, rows["size"], nan)}
+    ours = partial(_ours, np.where(where, labels, -100), **options, chunk_size=chunk_size)
+    expected = run_in_float64(partial(_stock, labels, **options), *batch[0])
+    close(run(ours, *junk, junk_rows, *closure), expected, *LOOSE)
+
+
+@REDUCTIONS
+def test_a_mask_that_selects_nothing(batch, reduction):
+    args, labels, where = batch
+    ours = partial(_ours, labels, where=where & False, reduction=reduction, chunk_size=5)
+    found = run(ours, *jax.tree.map(lambda x: x * nan, args))
+    equal(found, jax.tree.map(np.zeros_like, found))
+
+
+@pytest.mark.parametrize("learned", range(6))
+def test_one_argument_alone_is_learned(batch, learned):
+    args, labels, _ = batch
+
+    def of_one(fun, x):
+        return fun(labels, *args[:learned], x, *args[learned + 1 :])
+
+    found = run(partial(of_one, partial(_ours, chunk_size=5)), args[learned])
+    close(found, run(partial(of_one, _stock), args[learned]), *LOOSE)
+
+
+def test_a_zero_cotangent_cancels_a_token_s_nan_in_the_closure_too():
+    def total(scale, sizes):
+        losses = linear_loss(
+            lambda x, s: jnp.sqrt(scale * s) + x[:, 0], np.eye(3), np.eye(3), sizes
+        )
+        return jnp.where(sizes > 0, losses, 0).sum()
+
+    close(jax.grad(total, (0, 1))(1.0, jnp.array([4.0, 0, -1])), (1.0, [0.25, 0, 0]))
+
+
+@REDUCTIONS
+def test_auxiliary_results(batch, reduction):
+    (hidden, kernel, *_), labels, where = batch
+
+    def fun(logits, labels):
+        aux = {"top": jax.lax.top_k(logits, 3), "right": logits.argmax(-1) == labels}
+        return _surprise(logits, labels), aux
+
+    def ours(hidden):
+        options = {"where": where, "reduction": reduction, "chunk_size": 5}
+        loss, aux = linear_loss(fun, hidden, kernel, labels, has_aux=True, **options)
+        return aux["top"][0].sum() + 0 * loss.sum(), aux
+
+    gradient, aux = jax.jit(jax.grad(ours, has_aux=True))(hidden)
+    equal(gradient, np.zeros_like(hidden))
+    logits = hidden @ kernel
+    close(tuple(aux["top"]), tuple(x * where[..., None] for x in jax.lax.top_k(logits, 3)))
+    equal(aux["right"], (logits.argmax(-1) == labels) & where)
+    assert (aux["right"].dtype, aux["top"][1].dtype) == (bool, jnp.int32)
+
+
+def test_masked_tokens_are_skipped(rng):
+    seen = []
+
+    def fun(logits):
+        jax.debug.callback(lambda x: seen.append(len(x)), logits)
+        return logits.sum(-1)
+
+    where = np.arange(64) % 8 == 3
+    linear_loss(fun, normal(rng, 64, 2), normal(rng, 2, 3), where=where, chunk_size=4)
+    jax.effects_barrier()
+    assert seen == [4, 4]
+
+
+@pytest.mark.parametrize(("learned", "products"), [((0, 1, 2), 3), ((0, 1), 3), ((0,), 2)])
+def test_the_matrix_products_of_a_mean(rng, learned, products):
+    def mean(hidden, kernel, temperature, labels):
+        def fun(logits, labels):
+            return _surprise(logits / temperature, labels)
+
+        return linear_loss(fun, hidden, kernel, labels, reduction="mean", chunk_size=16)
+
+    args = normal(rng, 64, 48), normal(rng, 48, 50), 2.0, rng.integers(50, size=64)
+    with jax.default_device(jax.devices("cpu")[0]):
+        program = jax.jit(jax.value_and_grad(mean, learned)).lower(*args).compile()
+    assert program.as_text().count(" dot(") == products
+
+
+def test_traced_integers_and_keys(rng):
+    hidden, kernel = normal(rng, 7, 3), normal(rng, 3, 5)
+
+    def both(hidden, column, key):
+        def fun(logits, keys):
+            noise = jax.vmap(jax.random.normal)(keys) + jax.random.normal(key)
+            return jnp.sin(logits[:, column]) * noise
+
+        keys = jax.random.split(key, 7)
+        ours = pull(lambda x: linear_loss(fun, x, kernel, keys, chunk_size=3), hidden)
+        return ours, pull(lambda x: fun(x @ kernel, keys), hidden)
+
+    close(*jax.jit(both)(hidden, 2, jax.random.key(1)))
+
+
+def test_a_function_is_traced_anew_and_not_kept():
+    settings = {"factor": 1.0}
+
+    def fun(logits):
+        return settings["factor"] * logits[:, 0]
+
+    equal(linear_loss(fun, [[2.0]], [[1.0]]), [2.0])
+    settings["factor"] = factor = jnp.full(1, 3.0)
+    equal(linear_loss(fun, [[2.0]], [[1.0]]), [6.0])
+    with jax.checking_leaks():
+        equal(jax.grad(lambda t: linear_loss(lambda x: t * x[:, 0], [2.0], [[1.0]]))(1.0), 2.0)
+    alive = weakref.ref(fun)
+    del fun, factor
+    gc.collect()
+    assert alive() is None
+
+
+def test_our_own_ops_inside_have_second_derivatives(rng):
+    hidden, kernel, labels = normal(rng, 5, 2), normal(rng, 2, 4), rng.integers(4, size=5)
+
+    def ours(hidden, t):
+        def fun(logits, labels):
+            return jaxops.softmax_cross_entropy(logits * t, labels)
+
+        return (linear_loss(fun, hidden, kernel, labels, chunk_size=2) ** 2).sum()
+
+    def stock(hidden, t):
+        return (_surprise(hidden @ kernel * t, labels) ** 2).sum()
+
+    close(*(jax.jit(jax.hessian(f, (0, 1)))(hidden, 0.8) for f in (ours, stock)), *LOOSE)
+
+
+@pytest.mark.parametrize("tokens", [3, 12], ids=["all logits", "a walk"])
+@pytest.mark.parametrize("mapped", [(0, None, 0, None), (None, None, None, 0)])
+def test_lanes_that_share_the_kernel(rng, tokens, mapped):
+    shapes = (tokens, 4), (4, 9), (tokens,), ()
+    args = [normal(rng, *((2,) if a == 0 else ()), *s) for a, s in zip(mapped, shapes, strict=True)]
+
+    def loss(head, hidden, kernel, shift, t):
+        return head(lambda x, shift: jax.nn.logsumexp(x * t, -1) * shift, hidden, kernel, shift)
+
+    heads = partial(linear_loss, num_classes=7), lambda f, x, w, shift: f(x @ w[:, :7], shift)
+    close(*(run(jax.vmap(partial(loss, head), mapped), *args) for head in heads), *LOOSE)
+
+
+def test_a_symbolic_number_of_tokens(rng):
+    kernel = normal(rng, 3, 5)
+
+    def step(head, hidden, labels):
+        return jax.value_and_grad(lambda x: head(x, labels).sum())(hidden)
+
+    def ours(hidden, labels):
+        return linear_loss(_surprise, hidden, kernel, labels, where=labels > 0, chunk_size=4)
+
+    (n,) = export.symbolic_shape("n")
+    shapes = jax.ShapeDtypeStruct((n, 3), "float32"), jax.ShapeDtypeStruct((n,), "int32")
+    exported = export.export(jax.jit(partial(step, ours)))(*shapes)
+    for tokens in (2, 9):
+        args = normal(rng, tokens, 3), np.arange(tokens, dtype=np.int32) % 5
+        close(exported.call(*args), step(lambda x, y: _surprise(x @ kernel, y) * (y > 0), *args))
+
+
+@REDUCTIONS
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("split", [P("data"), P()], ids=["split tokens", "whole tokens"])
+def test_on_a_mesh_that_splits_the_classes(batch, kind, reduction, split):
+    args, labels, where = batch
+    devices, options = mesh(kind, data=2, model=2), {"where": where, "reduction": reduction}
+    specs = split, P(None, "model"), P("model"), split, P(), P()
+    with jax.set_mesh(devices):
+        placed = [jax.device_put(x, spec) for x, spec in zip(args, specs, strict=True)]
+        found = run(partial(_ours, labels, chunk_size=2, **options), *placed)
+    close(found, run(partial(_stock, labels, **options), *args), *LOOSE)
+
+
+def test_an_explicit_mesh_that_splits_nothing(batch):
+    args, labels, _ = batch
+    with jax.set_mesh(mesh("Explicit", data=4)):
+        found = run(partial(_ours, labels, chunk_size=5), *jax.device_put(args, P()))
+    close(found, run(partial(_stock, labels), *args), *LOOSE)
+
+
+def test_vmap_over_an_explicit_axis(rng):
+    hidden, kernel, t = normal(rng, 4, 9, 3), normal(rng, 3, 5), np.float32(0.5)
+
+    def mapped(head, hidden, kernel, t):
+        return jax.vmap(lambda x: head(lambda z: jnp.sin(z * t).sum(-1), x, kernel))(hidden)
+
+    with jax.set_mesh(mesh("Explicit", data=4)):
+        placed = jax.device_put((hidden, kernel, t), (P("data"), P(), P()))
+        found = run(partial(mapped, linear_loss), *placed)
+    close(found, run(partial(mapped, lambda f, x, w: f(x @ w)), hidden, kernel, t), *LOOSE)
+
+
+def test_a_reduced_kernel(batch):
+    args, labels, _ = batch
+
+    def ours(hidden, kernel, *others):
+        kernel = jax.reshard(kernel, P(reduced={"data"}))
+        return _ours(labels, hidden, kernel, *others, reduction="mean")
+
+    with jax.set_mesh(mesh("Explicit", data=4)):
+        found = run(ours, jax.device_put(args[0], P("data")), *jax.device_put(args[1:], P()))
+    close(found, run(partial(_stock, labels, reduction="mean"), *args), *LOOSE)
+
+
+def test_each_device_walks_its_own_tokens(rng):
+    heights = set()
+
+    def fun(logits):
+        heights.add(logits.shape)
+        return logits.sum(-1)
+
+    split = NamedSharding(mesh(data=2, model=2), P("data", "model"))
+    hidden, kernel = normal(rng, 24, 3), normal(rng, 3, 8)
+    close(linear_loss(fun, hidden, kernel, logits_sharding=split), (hidden @ kernel).sum(-1))
+    assert heights == {(6, 8)}
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_neither_tokens_nor_logits_are_sent(rng, kind):
+    def mean(hidden, kernel, t, labels):
+        def fun(logits, labels):
+            return _surprise(logits * t, labels)
+
+        options = {"where": labels > 9, "reduction": "mean", "chunk_size": 16}
+        return linear_loss(fun, hidden, kernel, labels, **options)
+
+    args = normal(rng, 1024, 8), normal(rng, 8, 96), np.float32(2), rng.integers(96, size=1024)
+    with jax.set_mesh(mesh(kind, data=4)):
+        args = jax.device_put(args, (P("data"), P(), P(), P("data")))
+        program = jax.jit(jax.grad(mean, (0, 1, 2))).lower(*args).compile().as_text()
+    assert "[256,8]" in program
+    assert not re.search(r"\[(1024|4,256)[],]", program.partition("\n")[2])
+    assert cost(program, "cpu").bytes_sent < 1.25 * 2 * args[1].nbytes
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_closure_under_shard_map_with_a_cotangent_for_each_device(batch, check_vma):
+    args, labels, where = batch
+    where = where & (np.arange(4) != 1)[:, None]  # one device has nothing to do
+
+    def total(labels, where, *args):
+        return _ours(labels, *args, where=where, reduction="sum", chunk_size=2)[None]
+
+    specs = P("x"), P("x"), P("x"), P(), P(), P("x"), P(), P()
+    split = jax.shard_map(
+        total, mesh=mesh(x=4), in_specs=specs, out_specs=P("x"), check_vma=check_vma
+    )
+    expected = run(lambda *args: _stock(labels, *args, where=where).sum(1), *args)
+    close(run(partial(split, labels, where), *args), expected, *LOOSE)
+
+
+def test_a_closure_that_alone_varies_across_devices(rng):
+    hidden, kernel, t = normal(rng, 5, 3), normal(rng, 3, 4), normal(rng, 4, 1)
+
+    def lane(head, hidden, t):
+        return head(lambda z: jnp.sin(z * t).sum(-1), hidden, kernel)[None]
+
+    ours = jax.shard_map(
+        partial(lane, partial(linear_loss, chunk_size=2)),
+        mesh=mesh(x=4),
+        in_specs=(P(), P("x")),
+        out_specs=P("x"),
+    )
+    stock = jax.vmap(lambda x, t: lane(lambda f, x, w: f(x @ w), x, t)[0], (None, 0))
+    close(run(ours, hidden, t), run(stock, hidden, t), *LOOSE)
+
+
+def test_an_infinite_loss_of_weight_zero():
+    args = lambda x, s: x[:, 0] + s, np.eye(2), np.eye(2), [1.0, inf]
+    equal(linear_loss(*args, weights=[2, 0], reduction="mean"), 2.0)
+
+
+@pytest.mark.parametrize(
+    ("fun", "options", "message"),
+    [
+        (
+            lambda x: x.sum(),
+            {},
+            r"one loss for each token, of shape \(6,\).*`reduction=`.*got \(\)",
+        ),
+        (lambda x: x[:, :1], {}, r"of shape \(6,\).*logits of shape \(6, 5\); got \(6, 1\)"),
+        (lambda x: (x[:, 0], x), {}, "only under `has_aux=True`"),
+        (lambda x: None, {}, "one loss for each token"),
+        (lambda x: x[:, 0] * 1j, {}, "real numbers"),
+        (lambda x: x[:, 0], {"has_aux": True}, "a pair"),
+        (lambda x: (x[:, 0], x.sum()), {"has_aux": True}, r"a row for each token, \(6, \.\.\.\)"),
+        (3, {}, "`fun` must be a function"),
+    ],
+)
+def test_a_function_that_returns_something_else(fun, options, message):
+    with pytest.raises((TypeError, ValueError), match=f"linear_loss: .*{message}"):
+        linear_loss(fun, np.ones((2, 3, 4)), np.ones((4, 5)), **options)
+
+
+@pytest.mark.parametrize("shape", [(2,), (3,), (3, 2), (2, 2, 7)])
+def test_rows_that_do_not_fit_the_tokens(shape):
+    with pytest.raises(ValueError, match=r"`per_token\[0\]\['old'\]` must .* \(2, 3\)"):
+        linear_loss(_surprise, np.ones((2, 3, 4)), np.ones((4, 5)), {"old": np.ones(shape)})
