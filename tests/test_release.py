@@ -67,3 +67,11 @@ def test_new_pickles_name_no_private_module(name):
 def test_a_released_module_may_be_the_first_import():
     program = "from jaxops.losses import binary_log_loss; import jaxops; jaxops.norms.l2_norm"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_function_linear_loss_stands_in_for_the_released_module():
+    from jaxops.linear_loss import linear_cross_entropy
+
+    assert linear_cross_entropy is jaxops.linear_cross_entropy
+    assert jaxops.linear_loss.linear_cross_entropy is jaxops.linear_cross_entropy
+    assert jaxops.linear_loss(lambda logits: logits.sum(1), [[1.0]], [[2.0, 3.0]]) == 5

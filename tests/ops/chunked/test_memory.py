@@ -7,13 +7,15 @@ import pytest
 
 from benchmarks.chunked import CHUNKED, Sizes
 from benchmarks.memory import SETTINGS
-from jaxops import linear_cross_entropy
+from jaxops import linear_cross_entropy, linear_loss
 from tests.helpers import close, on_cpu, run, temporaries, workspace
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 UNMASKED = [case for case in CHUNKED if "masked" not in case.name and "js" not in case.name]
-OVER_A_KERNEL = [case for case in UNMASKED if "contrastive" not in case.name]
+OF_ROWS = [case for case in UNMASKED if getattr(case.ours, "func", None) is linear_loss]
+BUILT_IN = [case for case in UNMASKED if case not in OF_ROWS]
+OVER_A_KERNEL = [case for case in BUILT_IN if "contrastive" not in case.name]
 MEAN = partial(linear_cross_entropy, reduction="mean")
 
 
@@ -21,7 +23,7 @@ def _bytes(case, setting, sizes):
     return [SETTINGS[setting](fun, case, sizes) for fun in (case.ours, case.stock)]
 
 
-@pytest.mark.parametrize("case", UNMASKED, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", BUILT_IN, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_never_more_memory_than_stock(case, setting, request):
     old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
@@ -35,6 +37,16 @@ def test_never_more_memory_than_stock(case, setting, request):
     extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0
     if "vmap" in setting and "distillation" in case.name and not on_cpu():
         extra += stock  # XLA:GPU holds both sets of logits, and two cotangents
+    assert ours <= stock + extra + workspace()
+
+
+@pytest.mark.parametrize("case", OF_ROWS, ids=lambda case: case.name)
+@pytest.mark.parametrize("setting", ["plainly", "`vmap` over 8", "`dots_saveable`"])
+def test_linear_loss_takes_no_more_memory_than_stock(case, setting):
+    """It cannot walk over classes, so it gains nothing where those are split or tokens are few."""
+    sizes = Sizes(4096, 2048, 128_256)
+    ours, stock = _bytes(case, setting, sizes)
+    extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0
     assert ours <= stock + extra + workspace()
 
 

@@ -55,7 +55,8 @@ def _difference(a: Array, b: Array, maxima: tuple[Array, Array], less: Array | f
 
 
 def _drift(a: Array, b: Array, maxima: tuple[Array, Array]) -> Array:
-    return _exp(a, maxima[0]) * jnp.clip(_difference(a, b, maxima), -RULED_OUT, RULED_OUT)
+    d = jnp.clip(_difference(a, b, maxima), -RULED_OUT, RULED_OUT)
+    return platform.seal(_exp(a, maxima[0]) * d)
 
 
 def normalize(a: Array, b: Array, axis: int, dtype: DType) -> Pair:
@@ -200,13 +201,21 @@ class KL(NamedTuple):
         return self
 
 
-def _log_mixture(own: Array, other: Array, r: Array) -> Array:
-    """`log(own + other·exp(r))`, for weights that add up to 1, with its digits at any `r`."""
-    size = jnp.minimum(jnp.where(r >= 0, r, -r), RULED_OUT)
-    near = jnp.minimum(size, 40)  # beyond that, the smaller summand is lost in the larger
-    e, less = platform.exp_nonpositive(-near), -platform.expm1_nonpositive(-near)
-    log = jnp.log1p(other * less / jnp.where(r >= 0, e, own + other * e))
-    return jnp.where(r >= 0, log + (size - near), -log)
+def _log_mixtures(beta: Array, r: Array) -> tuple[Array, Array]:
+    """`log(m / p)` and `log(m / q)`, for `m = beta·p + (1 - beta)·q` and `r = log(q / p)`."""
+    rises = r >= 0
+    size = jnp.minimum(jnp.where(rises, r, -r), RULED_OUT)
+    e, less = platform.exp_nonpositive(-size), -platform.expm1_nonpositive(-size)
+    of_low, of_high = jnp.where(rises, beta, 1 - beta), jnp.where(rises, 1 - beta, beta)
+    # `log(m)` cuts the span from the lower log-probability to the higher in two. The shorter part
+    # comes from `log1p`, and the longer from a subtraction, which then cannot cancel.
+    mixture = of_high + of_low * e
+    nearer_high = of_low * e <= of_high * mixture
+    excess = jnp.where(nearer_high, of_low, of_high) * less / jnp.where(nearer_high, mixture, e)
+    short = jnp.log1p(excess)
+    above_low = jnp.where(nearer_high, size - short, short)
+    below_high = jnp.where(nearer_high, short, size - short)
+    return jnp.where(rises, above_low, -below_high), jnp.where(rises, -below_high, above_low)
 
 
 class JS(NamedTuple):
@@ -218,10 +227,8 @@ class JS(NamedTuple):
         """Each distribution beside `m = beta·p + (1 - beta)·q`."""
         (p, q, r), beta = c, self.beta
         m = beta * p + (1 - beta) * q
-        return (
-            Classes(p, m, _log_mixture(beta, 1 - beta, r)),
-            Classes(q, m, _log_mixture(1 - beta, beta, -r)),
-        )
+        over_p, over_q = _log_mixtures(beta, r)
+        return Classes(p, m, over_p), Classes(q, m, over_q)
 
     def term(self, c: Classes) -> Array:
         """See `Divergence`."""

@@ -314,7 +314,8 @@ def _in_lanes(
 
     @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=lanes)
     def spread(args: T) -> T:
-        return jax.tree.map(lambda x: vary_together([x, lax.axis_index(names)])[0][None], args)
+        args = jax.tree.map(lambda x: vary_together([x, lax.axis_index(names)])[0], args)
+        return jax.tree.map(lambda x: x[None], args)
 
     @jax.shard_map(mesh=mesh, in_specs=lanes, out_specs=(PartitionSpec(), _spec(split.tokens)))
     def collect(found: tuple[Array | None, U]) -> tuple[Array | None, U]:
