@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import jaxops
-from benchmarks.table import OPS, Op, draw
+from benchmarks.table import OPS, Op, draw, through_eigh, through_svd
 
 Function = Callable[..., Any]
 Size = tuple[int, int]
@@ -215,6 +215,18 @@ def _table_and_ids(rng: Rng, size: Size) -> list[Any]:
     return [floats(rng, (rows, size[1] // 8)), labels(rng, (rows // 2,), rows)]
 
 
+def _matrices(rng: Rng, size: Size) -> list[Any]:
+    """256 positive definite matrices of 32 × 32 at the large sizes, with distinct eigenvalues."""
+    n = max(2, size[1] // 128)
+    noise = floats(rng, (size[1] // 16, n, n))
+    return [noise if rng is None else np.diag(np.linspace(1, 2, n)) + (noise + noise.mT) / (16 * n)]
+
+
+def _in_float32(fun: Function, a: Any) -> Any:
+    """JAX decomposes no matrix in half precision."""
+    return fun(a.astype(jnp.promote_types(a.dtype, jnp.float32))).astype(a.dtype)
+
+
 #: Forms that beat the row's reference, which is written for all parameters and for float64.
 _STRONGER: dict[str, Function] = {
     "safe_sqrt": _root,
@@ -257,6 +269,9 @@ _OWN_SHAPES = [
     _cdist("sqeuclidean", _gram),
     _cdist("cityblock", lambda a, b: jnp.abs(a[:, None] - b).sum(-1), narrow=True),
     _cdist("cosine", _gram_cosine),
+    Case("matrix_function", "matrix", _matrices, partial(jaxops.matrix_function, jnp.sqrt),
+         partial(_in_float32, partial(through_eigh, jnp.sqrt))),
+    Case("polar", "matrix", _matrices, jaxops.polar, partial(_in_float32, through_svd)),
 ]
 # fmt: on
 

@@ -149,6 +149,18 @@ def _unit(x):
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
+def through_eigh(fun, a):
+    values, vectors = jnp.linalg.eigh(a)
+    return vectors * fun(values)[..., None, :] @ vectors.mT
+
+
+def through_svd(a, proper=False):
+    u, _, vt = jnp.linalg.svd(a, full_matrices=False)
+    if proper:
+        u = jnp.concatenate([u[..., :-1], u[..., -1:] * jnp.linalg.det(u @ vt)[..., None, None]], -1)
+    return u @ vt
+
+
 def cross_entropy(logits, labels, class_weights=1.0, label_smoothing=0.0, z_loss=0.0):
     targets = labels if labels.ndim == logits.ndim else jax.nn.one_hot(labels, logits.shape[-1])
     targets = optax.smooth_labels(targets.astype(logits.dtype), label_smoothing) * class_weights
@@ -358,6 +370,11 @@ OPS = [
     _cdist("sqeuclidean", lambda a, b: ((a - b) ** 2).sum(-1)),
     _cdist("cityblock", lambda a, b: jnp.abs(a - b).sum(-1)),
     _cdist("cosine", lambda a, b: 1 - (_unit(a) * _unit(b)).sum(-1)),
+    Op("matrix_function", {"a": "bmm"}, functools.partial(through_eigh, jnp.arctan), out="bmm",
+       call=functools.partial(jaxops.matrix_function, jnp.arctan), largest=1e17),
+    Op("polar", {"a": "bfm"}, through_svd, out="bfm"),
+    Op("polar", {"a": "bmm"}, functools.partial(through_svd, proper=True), out="bmm",
+       options={"proper": True}, variant="proper", raced=False),
 
     loss("binary_log_loss", {"probs": "bf unit", "targets": "bf unit"},
          lambda probs, targets: -targets * jnp.log(probs) - (1 - targets) * jnp.log1p(-probs)),
@@ -438,4 +455,4 @@ OPS = [
 # fmt: on
 
 #: Exports that have no gradient or are not ops. They are tested in files of their own.
-NOT_DIFFERENTIABLE = {"BatchStats", "TokenStats", "broadcast_dynamic_shape", "forward_mode"}
+NOT_DIFFERENTIABLE = {"BatchStats", "TokenStats", "broadcast_dynamic_shape", "forward_mode", "guard"}

@@ -10,6 +10,7 @@ from jaxops import rules as rules
 from jaxops import testing as testing
 from jaxops._src import aliases as _aliases
 from jaxops._src.core.rule import forward_mode
+from jaxops._src.debugging.guard import guard
 from jaxops._src.ops.activations import (
     elu,
     log_sigmoid,
@@ -58,6 +59,8 @@ from jaxops._src.ops.losses.divergences import (
     softmax_kl_divergence,
 )
 from jaxops._src.ops.losses.ranking import pairwise_rank_loss
+from jaxops._src.ops.matrices.matrix_function import matrix_function
+from jaxops._src.ops.matrices.polar import polar
 from jaxops._src.ops.shapes import broadcast_dynamic_shape
 from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
@@ -83,6 +86,7 @@ __all__ = [
     "gelu",
     "global_norm",
     "group_norm",
+    "guard",
     "l1_distance",
     "l1_norm",
     "l2_distance",
@@ -98,11 +102,13 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "matrix_function",
     "maximum",
     "minimum",
     "mish",
     "normalize",
     "pairwise_rank_loss",
+    "polar",
     "power",
     "rms_norm",
     "safe_sqrt",

@@ -17,6 +17,7 @@ OPS = {
     "mish",
     "Norms and directions": "squared_norm l1_norm l2_norm normalize std",
     "Distances": "squared_distance l1_distance l2_distance cosine_similarity angle cdist",
+    "Matrices": "matrix_function polar",
     "Layers": "layer_norm rms_norm group_norm batch_norm BatchStats update_running_stats "
     "batch_norm_inference fold_batch_norm embed",
     "The softmax family": "softmax log_softmax logsumexp",
@@ -30,7 +31,7 @@ OPS = {
     "Shapes": "broadcast_dynamic_shape",
 }
 TOOLS = {
-    "Rules and debugging": "forward_mode debug.find_nan debug.Finding rules.elementwise "
+    "Rules and debugging": "guard forward_mode debug.find_nan debug.Finding rules.elementwise "
     "rules.define testing.check_rule",
     "Plots": "plotting.plot_op plotting.plot_error",
 }

@@ -59,22 +59,30 @@ def _solution(compute: _Compute, g: Array, matrix: Array, *, left_side: bool) ->
 
 
 def _product(eqn: Any, args: Sequence[Any], k: int) -> Array:
-    """A product whose operand `k` is a cotangent."""
-    name, other = eqn.primitive.name, eqn.invars[1 - k]
+    """A product in which the zeros of operand `k` cancel whatever they meet."""
 
     def compute(g: Array, x: Array) -> Array:
         return evaluate(eqn, *((x, g) if k else (g, x)), *args[2:])[0]
 
-    if isinstance(other, Literal) and np.all(np.isfinite(other.val) & (other.val != 0)):
-        return compute(args[k], args[1 - k])
     rules: dict[str, _Compute] = {
         "mul": _factor,
         "div": _divisor,
         "triangular_solve": partial(_solution, left_side=eqn.params.get("left_side", True)),
     }
-    return rules.get(name, _sum_of_products)(
-        compute, jnp.asarray(args[k]), jnp.asarray(args[1 - k])
-    )
+    rule = rules.get(eqn.primitive.name, _sum_of_products)
+    return rule(compute, jnp.asarray(args[k]), jnp.asarray(args[1 - k]))
+
+
+def _cancelling_operand(eqn: Any, origins: Sequence[Origin], forward: bool) -> int | None:
+    """The operand whose zeros must cancel the other's NaN, if the equation is such a product."""
+    if (k := cotangent_operand(eqn, origins)) is None:
+        return None
+    slope = eqn.invars[1 - k]
+    if isinstance(slope, Literal) and np.all(np.isfinite(slope.val) & (slope.val != 0)):
+        return None
+    if forward:
+        return 1 - k if 1 - k in PRODUCTS[eqn.primitive.name] else None
+    return k
 
 
 def _multiplies(inner: Inner) -> bool:
@@ -84,10 +92,10 @@ def _multiplies(inner: Inner) -> bool:
     return any(eqn.primitive.name in PRODUCTS for eqn in eqns) or any(map(_multiplies, nested))
 
 
-def _rewritten(param: Any, inner: Inner) -> Any:
+def _rewritten(param: Any, inner: Inner, forward: bool) -> Any:
     """The parameter of an equation, with guards in one of its jaxprs."""
     types = (v.aval for v in opened(inner.jaxpr)[0].invars)
-    new = jax.make_jaxpr(partial(_run, inner.jaxpr, inner.origins))(*types)
+    new = jax.make_jaxpr(partial(run_guarded, inner.jaxpr, inner.origins, forward=forward))(*types)
     new = new if hasattr(inner.jaxpr, "consts") else new.jaxpr
     if inner.place is None:
         return new
@@ -95,20 +103,27 @@ def _rewritten(param: Any, inner: Inner) -> Any:
     return getattr(param, "_make", tuple)(items)
 
 
-def _step(eqn: Any, origins: Sequence[Origin], args: Sequence[Any]) -> Sequence[Any]:
-    if (k := cotangent_operand(eqn, origins)) is not None:
+def _step(eqn: Any, origins: Sequence[Origin], args: Sequence[Any], forward: bool) -> Sequence[Any]:
+    if (k := _cancelling_operand(eqn, origins, forward)) is not None:
         return [_product(eqn, args, k)]
     params, moves = dict(eqn.params), set(origins) - {Origin.OTHER}
     for inner in filter(_multiplies, inner_jaxprs(eqn, origins) if moves else []):
         if eqn.primitive.name == "shard_map":  # whose body can be traced only inside one
             options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-            body = partial(_run, inner.jaxpr, inner.origins)
+            body = partial(run_guarded, inner.jaxpr, inner.origins, forward=forward)
             return jax.shard_map(body, **options, axis_names=params["newly_manual_axes"])(*args)
-        params[inner.param] = _rewritten(params[inner.param], inner)
+        params[inner.param] = _rewritten(params[inner.param], inner, forward)
     return evaluate(eqn.replace(params=params), *args)
 
 
-def _run(closed: Any, origins: Sequence[Origin], *args: Any) -> tuple[Any, ...]:
+def run_guarded(
+    closed: Any, origins: Sequence[Origin], *args: Any, forward: bool = False
+) -> tuple[Any, ...]:
+    """The results of a jaxpr, with guards.
+
+    In `forward` mode the cotangents' place is taken by tangents, which meet the slopes in the
+    opposite order. So there it is a zero slope that cancels a tangent, and both modes agree.
+    """
     jaxpr, consts = opened(closed)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
@@ -117,7 +132,7 @@ def _run(closed: Any, origins: Sequence[Origin], *args: Any) -> tuple[Any, ...]:
 
     for eqn, given in zip(jaxpr.eqns, follow(closed, origins).operands, strict=True):
         with as_written(eqn):
-            results = _step(eqn, given, list(map(read, eqn.invars)))
+            results = _step(eqn, given, list(map(read, eqn.invars)), forward)
         env.update(zip(eqn.outvars, results, strict=True))
     return tuple(map(read, jaxpr.outvars))
 
@@ -126,5 +141,5 @@ def guarded(fun: Callable[[Any], Any], g: Any) -> Any:
     """`fun(g)`, in which a zero that comes from `g`, times or over anything else, is zero."""
     program, shapes = jax.make_jaxpr(fun, return_shape=True)(g)
     leaves = jax.tree.leaves(g)
-    results = _run(program, [Origin.COTANGENT] * len(leaves), *leaves)
+    results = run_guarded(program, [Origin.COTANGENT] * len(leaves), *leaves)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)

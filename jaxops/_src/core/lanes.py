@@ -37,16 +37,26 @@ def lanes_share(x: Array, others: Any) -> Array:
     return _shared(false_like(x), list(map(false_like, jax.tree.leaves(others))))
 
 
-def count_lanes(x: Any) -> int:
-    """How many lanes the `vmap`s have that map `x`. A `jit` or a loop in between hides them."""
+def _lane_sizes(x: Any) -> list[Any]:
+    """The size of each `vmap` that maps `x`. A `jit` or a loop in between hides them."""
     sizes = []
     probe = custom_vmap(lambda x: x)
 
     @probe.def_vmap
     def _(size: int, mapped: Any, lanes: Array) -> tuple[Array, bool]:
-        sizes.append(size if mapped[0] and is_static(size) else 1)
+        sizes.extend([size] * mapped[0])
         return probe(lanes), mapped[0]
 
     if isinstance(x, jax.core.Tracer):
         probe(lax.stop_gradient(x))
-    return max(1, math.prod(sizes))
+    return sizes
+
+
+def count_lanes(x: Any) -> int:
+    """How many lanes the `vmap`s have that map `x`, as far as they are in sight."""
+    return max(1, math.prod(filter(is_static, _lane_sizes(x))))
+
+
+def is_mapped(x: Any) -> bool:
+    """Whether a `vmap` that is in sight maps `x`."""
+    return bool(_lane_sizes(x))

@@ -119,6 +119,7 @@ def differentiable(
     has_aux: bool = False,
     reads_all: bool = False,
     selective: bool = False,
+    cached: bool = True,
     unproven: tuple[str, Backward] | None = None,
 ) -> Callable[..., Any]:
     """Builds an op from its rule. Keywords go to both functions, as in `compiled`.
@@ -136,6 +137,7 @@ def differentiable(
             functions get `learned=`, a flag for each argument that is differentiated. Higher
             derivatives may ask for others than `forward` was told, so `backward` gets
             `foreseen=` too.
+        cached: Whether the op is jitted. One whose options are new in each call should not be.
         unproven: For a rule that may not be linear in `g`: its name, and a form of it without
             guards, which JAX can transpose if it is.
     """
@@ -178,7 +180,7 @@ def differentiable(
         y = _custom_derivatives(value, cotangents, selective, doubt)(*vary_together(inputs))
         return (y[0], lax.stop_gradient(y[1])) if has_aux else y
 
-    return compiled(op)
+    return compiled(op) if cached else op
 
 
 def _transposes(fun: Callable[[Any], Any], g: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Functions of matrices that stay smooth where eigenvalues or singular values repeat."""

@@ -1,0 +1,160 @@
+"""`matrix_function` against SciPy and mpmath, above all where eigenvalues repeat."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
+import pytest
+from scipy import linalg, stats
+
+import jaxops
+from jaxops import matrix_function
+from tests.helpers import close, equal, f64, inf, mesh, nan, normal
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+TURN = stats.special_ortho_group.rvs(4, random_state=0)
+G = np.arange(16.0).reshape(4, 4) % 5 - 1.5
+GAPS = [0, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 0.3, 1, 3, 30]
+
+
+def _with_gradient(fun):
+    def both(a):
+        y, vjp = jax.vjp(partial(matrix_function, fun), a)
+        return y, vjp(jnp.asarray(G, y.dtype))[0]
+
+    return jax.jit(both)
+
+
+def _exactly(fun, a):
+    """The value, and the gradient as a central difference along `G`, since it is self-adjoint."""
+
+    def value(a):
+        values, vectors = mp.eigsy(a)
+        return vectors * mp.diag([fun(x) for x in values]) * vectors.T
+
+    with mp.workdps(60):
+        a, step = mp.matrix(f64(a)), mp.matrix(G + G.T) * mp.mpf(10) ** -25 / 2
+        slope = (value(a + step) - value(a - step)) * mp.mpf(10) ** 25 / 2
+        return tuple(np.array(x.tolist(), float) for x in (value(a), slope))
+
+
+FUNCTIONS = {
+    "root": (jnp.sqrt, mp.sqrt),
+    "log": (jnp.log, mp.log),
+    "inverse root": (jax.lax.rsqrt, lambda x: 1 / mp.sqrt(x)),
+    "offset": (lambda x: 1000 + jnp.log(x), lambda x: 1000 + mp.log(x)),
+    "our op": (jaxops.log, mp.log),
+}
+
+
+@pytest.mark.parametrize(("ours", "exact"), FUNCTIONS.values(), ids=FUNCTIONS)
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_eigenvalues_at_any_distance(ours, exact, scale):
+    compute = _with_gradient(ours)
+    for gap in GAPS:
+        a = TURN @ np.diag(scale * np.array([2, 2, 2 + 2 * gap, 5])) @ TURN.T
+        a = np.float32(a + a.T) / 2
+        (y, da), expected = compute(a), _exactly(exact, a)
+        close(y, expected[0], 0, 1e-5 * np.abs(expected[0]).max())
+        close(da, expected[1], 0, 3e-5 * np.abs(expected[1]).max())
+
+
+def test_float64_keeps_its_digits(x64):
+    compute = _with_gradient(jnp.exp)
+    for gap in [*GAPS[:-1], 1e-15, 1e-12, 1e-9]:
+        a = TURN @ np.diag([1, 1, 1 + gap, -2]) @ TURN.T
+        close(compute(a), linalg.expm_frechet(a, (G + G.T) / 2), 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("ours", "exact", "values"),
+    [
+        (jnp.log, mp.log, [1e-7, 1e-6, 1e-5, 1]),
+        (lambda x: jnp.exp(x) - 1, mp.expm1, [0, 1e-7, 1e-5, 1e-4]),
+        (jnp.sign, mp.sign, [-1, -1e-4, 1e-4, 1e-4]),
+        (jax.nn.relu, lambda x: max(x, 0), [-1, -1, 1, 3]),
+        (jnp.reciprocal, lambda x: 1 / x, [-1, 1, 1, 2]),
+        (lambda x: jnp.tanh(50 * x), lambda x: mp.tanh(50 * x), [-1, 1e-3, 2e-3, 3]),
+    ],
+    ids=["graded", "cancelling", "step", "kink", "pole", "steep"],
+)
+def test_awkward_functions(ours, exact, values):
+    a = np.diag(np.float32(values))
+    close(_with_gradient(ours)(a)[1], _exactly(exact, a)[1], 2e-5, 1e-6)
+
+
+def test_the_closure_gets_its_gradient(rng):
+    def trace(a, power, count):
+        y = matrix_function(lambda x: count * x**power, a)
+        return jnp.trace(y[0])
+
+    a = np.stack([np.diag(np.float32([2, 2, 3])), np.full((3, 3), nan, np.float32)])
+    da, dpower = jax.jit(jax.grad(trace, (0, 1)))(a, 2.0, 3)
+    close(da, np.stack([6 * a[0], np.zeros((3, 3))]))
+    close(dpower, 3 * (8 * np.log(2) + 9 * np.log(3)))
+    spoiled = jax.grad(lambda power: matrix_function(lambda x: x**power, a).sum())(2.0)
+    assert np.isnan(spoiled)
+    each = jax.vmap(jax.grad(trace, 1), (None, 0, None))(a, jnp.array([2.0, 0.0]), 1)
+    close(each, [dpower / 3, np.log(12)])
+
+
+def test_a_closure_that_devices_share():
+    def total(power, a):
+        return jax.lax.psum(matrix_function(lambda x: x**power, a).sum(), "i")
+
+    sharded = jax.shard_map(total, mesh=mesh(i=2), in_specs=(jax.P(), jax.P("i")), out_specs=jax.P())
+    a = np.float32([2 * np.eye(2), 3 * np.eye(2)])
+    close(jax.jit(jax.grad(sharded))(2.0, a), 8 * np.log(2) + 18 * np.log(3))
+
+
+def test_second_derivatives_need_distinct_eigenvalues():
+    def total(fun, a):
+        return (fun(a) * G).sum()
+
+    hessian = jax.jit(jax.hessian(partial(total, partial(matrix_function, jnp.reciprocal))))
+    inverse = jax.hessian(partial(total, lambda a: jnp.linalg.inv(a + a.T) * 2))
+    for a in (np.diag(np.float32([-1, 1, 2, 3])), np.float32(TURN * [-1, 1, 2, 3] @ TURN.T)):
+        close(hessian(a), inverse(a), 1e-4, 1e-4)
+    assert np.isnan(hessian(np.float32(TURN * [1, 1, 2, 3] @ TURN.T))).all()
+
+
+def test_a_deficient_rank():
+    y, da = _with_gradient(jnp.sqrt)(np.diag(np.float32([0, 1, 4, 4])))
+    equal(y, np.diag([0, 1, 2, 2]))
+    assert not np.isfinite(da[0, 0])
+    last = jax.grad(lambda a: matrix_function(jnp.sqrt, a)[1, 1])(np.diag(np.float32([0, 4])))
+    equal(last, np.diag([0, 0.25]))
+
+
+def test_one_matrix_that_is_not_finite_spoils_no_other(rng):
+    a = normal(rng, 2, 3, 2, 2)
+    a[0, 0, 0, 0] = inf
+    y = matrix_function(jnp.exp, a)
+    assert np.isnan(y[0, 0]).all()
+    close(y[1], linalg.expm(f64(a[1] + a[1].mT) / 2), 1e-5, 1e-5)
+
+
+def test_a_changed_closure_is_seen():
+    options = {"power": 2}
+
+    def fun(x):
+        return x ** options["power"]
+
+    equal(matrix_function(fun, [[3]]), [[9]])
+    options["power"] = 3
+    equal(matrix_function(fun, [[3]]), [[27]])
+
+
+def test_refusals():
+    for bad in (np.ones(3), np.ones((2, 3)), 1.0):
+        with pytest.raises(ValueError, match=r"matrix_function: `a` must have shape \(..., n, n\)"):
+            matrix_function(jnp.exp, bad)
+    with pytest.raises(TypeError, match="matrix_function: `fun` must be a function"):
+        matrix_function(np.eye(2), jnp.exp)
+    with pytest.raises(ValueError, match="matrix_function: `fun` must give one number"):
+        matrix_function(lambda x: x * jnp.ones(2), np.eye(2))
+    with pytest.raises(TypeError, match=r"matrix_function: `fun\(...\)` must be .* real"):
+        matrix_function(lambda x: x * 1j, np.eye(2))
