@@ -13,10 +13,10 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.core import arguments as check
-from jaxops._src.debugging.blame import bad_entries
-from jaxops._src.debugging.causes import explain
+from jaxops._src.debugging.causes import OTHERS, explain, explain_meeting
 from jaxops._src.debugging.interpreter import Interpreter, given
 from jaxops._src.debugging.places import Place, source_of
+from jaxops._src.debugging.trails import Trail, bad_entries
 
 __all__ = ["Finding", "find_nan"]
 
@@ -70,6 +70,10 @@ def _is_setting(path: Any, leaf: Any) -> bool:
     return is_attribute and type(leaf) is float and math.isfinite(leaf)
 
 
+def _name(path: Any) -> str:
+    return ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+
+
 def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
     """What a call has written into its arguments, given their leaves before it, by path."""
     found = []
@@ -81,13 +85,16 @@ def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
     return found
 
 
-def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
-    """Finds what makes an output of `fun(*args)` NaN or infinite, or returns `None` if none is.
+def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | None:
+    """Finds what makes an output of `fun(*args, **kwargs)` NaN or infinite, or returns `None`.
 
     It runs `fun` one primitive at a time, through `jit`, `grad`, `vmap`, loops, branches,
     `checkpoint` and custom rules, and follows each bad entry. Only one that reaches an output is
     blamed; of several, the earliest, and one in the value before one in the gradient. A NaN that
-    comes from an overflow is blamed on the overflow.
+    comes from an overflow is blamed on the overflow. An input that reaches an output unchanged, such
+    as the inf in a scheduler's state, is blamed only if nothing else is.
+
+    If only a zero cotangent carries the NaN to the output, the cure is `guard`.
 
     Args:
         fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Pass its model and
@@ -95,6 +102,7 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
         *args: Pytrees, Flax and Equinox models among them. Arrays and floats are traced; other
             leaves, and a model's float attributes, are static. What `fun` updates in place, as an
             NNX step does its model, counts as an output. Nothing of yours is donated or changed.
+        **kwargs: More arguments for `fun`, which are treated in the same way.
 
     Examples:
         >>> finding = jaxops.debug.find_nan(jax.grad(jnp.linalg.norm), jnp.zeros(2))
@@ -102,7 +110,7 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
         True `jaxops.l2_norm` and `jaxops.l2_distance` have gradient 0 at zero.
     """
     check.function("find_nan", "fun", fun)
-    leaves, structure = jax.tree.flatten_with_path(args)
+    leaves, structure = jax.tree.flatten_with_path((args, kwargs))
     data = {i: x for i, (path, x) in enumerate(leaves) if _is_data(x) and not _is_setting(path, x)}
     if any(isinstance(x, jax.core.Tracer) for x in data.values()):
         raise TypeError(
@@ -110,15 +118,16 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
         )
 
     def flat(data: dict[int, Any]) -> list[Any]:
-        args = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
-        before = dict(jax.tree.leaves_with_path(args))
-        return [*filter(_is_data, jax.tree.leaves(fun(*args))), *_updates(before, args)]
+        call = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
+        before = dict(jax.tree.leaves_with_path(call))
+        results = jax.tree.leaves(fun(*call[0], **call[1]))
+        return [*filter(_is_data, results), *_updates(before, call)]
 
     caller = inspect.stack(0)[1]
     here, interpreter = (caller.filename, caller.lineno), Interpreter()
     with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         program = jax.make_jaxpr(flat)(data)
-        names = (f"args{jax.tree_util.keystr(leaves[i][0])}" for i in data)
+        names = (_name(leaves[i][0]) for i in data)
         arrays = list(map(jnp.asarray, data.values()))
         inputs = [given(x, Place(), "input", name) for x, name in zip(arrays, names, strict=True)]
         trails = interpreter.trails(program, inputs)
@@ -126,19 +135,20 @@ def find_nan(fun: Callable[..., Any], *args: Any) -> Finding | None:
             if all(bad_entries(y) is None for y in jax.jit(jaxpr_as_fun(program))(*arrays)):
                 return None
             cause = "Each step by itself is finite, but not the program that `jax.jit` compiles."
-            cure = "Fused steps round differently. Clamp what must not round to below 0 or above 1."
-            return Finding(*here, "compilation", False, (), (), (), cause, cure)
+            return Finding(*here, "compilation", False, (), (), (), cause, OTHERS["fused"])
 
-    is_backward = interpreter.is_backward
-    trail = min(trails, key=lambda t: (is_backward(t.culprit), t.culprit.serial, not t.is_nan))
-    event, source = trail.culprit, source_of(trail.culprit.place, here)
-    backward = is_backward(event)
-    return Finding(
-        *source[:2],
-        event.primitive,
-        backward,
-        source.iterations,
-        event.operands,
-        event.index,
-        *explain(trail, source, backward=backward),
-    )
+    def rank(trail: Trail) -> Any:
+        backward = interpreter.is_backward(trail.culprit) or trails[trail]
+        return trail.unchanged, backward, trail.culprit.serial, trails[trail], not trail.is_nan
+
+    trail = min(trails, key=rank)
+    event, by_zero = trail.culprit, trails[trail]
+    if by_zero and event.primitive in ("input", "constant"):
+        event = interpreter.meetings[trail.origin]
+        source, backward = source_of(event.place, here), True
+        words = explain_meeting(trail.origin, event)
+    else:
+        source, backward = source_of(event.place, here), interpreter.is_backward(event)
+        words = explain(trail, source, backward=backward, by_zero=by_zero)
+    place = source.filename, source.line, event.primitive, backward, source.iterations
+    return Finding(*place, event.operands, event.index, *words)

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import tracemalloc
 
 import equinox as eqx
 import jax
@@ -299,3 +300,163 @@ def test_a_ref_is_refused_and_left_as_it_was():
         with pytest.raises(TypeError, match=r"find_nan: `fun` must not use a `jax.Ref`"):
             find_nan(*call)
     assert ref[1] == -1
+
+
+@pytest.mark.parametrize(
+    ("f", "x", "name"),
+    [
+        (lambda x: jnp.arctan2(x, x), 0.0, "arctan2"),
+        (lambda z: jnp.angle(z), 0j, "angle"),
+        (lambda x: jnp.arccosh(x), 1.0, "arccosh"),
+        (lambda x: lax.acosh(x), 1.0, "arccosh"),
+        (lambda x: jnp.arcsin(2 * x), 0.5, "arcsin"),
+        (lambda x: lax.map(jnp.cbrt, x[None])[0], 0.0, "cbrt"),
+        (jnp.arccosh, 1.0, "arccosh"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_slope_is_named_for_the_function_on_the_line(f, x, name, wrap):
+    finding = find_nan(jax.grad(wrap(f)), x)
+    assert f"The slope of `{name}` is" in finding.cause
+    assert "jaxops" not in finding.cure
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_a_missing_target_is_blamed_where_a_zero_cotangent_meets_it(closed_over):
+    def loss(w, y):
+        errors = w * jnp.arange(3) - (missing if closed_over else y)
+        squares = errors**2  # here
+        return jnp.nanmean(squares)
+
+    missing = np.float32([1, nan, 2])
+    finding = _found(jax.value_and_grad(loss), 0.5, missing, backward=True, says="jaxops.guard")
+    assert ("A constant" if closed_over else "`args[1]` already holds NaN") in finding.cause
+    assert find_nan(jax.grad(jaxops.guard(loss)), 0.5, missing) is None
+
+
+@jax.custom_vjp
+def _root_by_a_rule(x):
+    return jnp.sqrt(x)
+
+
+_root_by_a_rule.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, g: (0.5 * lax.rsqrt(x) * g,))
+
+
+def _on_devices(f):
+    return jax.shard_map(f, mesh=mesh(i=3), in_specs=P("i"), out_specs=P("i"))
+
+
+ZEROS = {
+    "where": (lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum(), True),
+    "index": (lambda x: jnp.log(x)[0], True),
+    "factor": (lambda x: (jnp.sqrt(jnp.abs(x)) * jnp.array([1, 1, 0])).sum(), True),
+    "rule": (lambda x: _root_by_a_rule(x)[0], True),
+    "scan": (lambda x: lax.map(jax.checkpoint(jnp.sqrt), x)[0], True),
+    "shard_map": (lambda x: _on_devices(jnp.sqrt)(x)[0], True),
+    "layers": (lambda w: jnp.tanh(jnp.tanh(jnp.diag(jnp.log(X)) @ w) * w)[0], True),
+    "forces": (lambda x: jax.grad(lambda x: (jnp.abs(x) ** 1.5).sum())(x)[0], True),
+    "pole": (lambda x: jnp.sqrt(jnp.abs(x)).sum(), False),
+    "zero slope": (lambda x: jnp.sqrt(x[2] * x[2]), False),
+    "zero slope in a rule": (lambda x: jnp.sqrt(jaxops.squared_norm(x[2:])), False),
+    "both kinds": (lambda x: jnp.sqrt(0 * x)[1], False),
+    "a bad value": (lambda x: jnp.sqrt(x)[1], False),
+}
+
+
+@pytest.mark.parametrize(("loss", "was_zero"), ZEROS.values(), ids=ZEROS)
+def test_guard_is_offered_exactly_when_it_cures(loss, was_zero):
+    assert np.isfinite(jax.jit(jax.grad(jaxops.guard(loss)))(X)).all() == was_zero
+    assert ("jaxops.guard" in str(find_nan(jax.grad(loss), X).cure)) == was_zero
+    again = find_nan(jax.grad(jaxops.guard(loss)), X)
+    assert again is None if was_zero else "jaxops.guard" not in str(again.cure)
+
+
+def test_a_zero_cotangent_that_the_caller_gives():
+    def pull_back(x, g):
+        return jax.vjp(jnp.sqrt, x)[1](g)  # here
+
+    _found(pull_back, X, np.float32([1, 0, 0]), backward=True, says="jaxops.guard")
+
+
+def test_a_line_inside_guard_is_named():
+    def loss(x):
+        return jnp.linalg.norm(x)  # here
+
+    _found(jax.grad(jaxops.guard(loss)), jnp.zeros(2), backward=True, says="jaxops.l2_norm")
+
+
+def test_an_inf_that_a_state_holds_on_purpose_is_blamed_last():
+    plateau = optax.contrib.reduce_on_plateau(accumulation_size=10)
+    optimizer = optax.chain(optax.sgd(0.1), plateau)
+
+    def loss(w):
+        return jnp.linalg.norm(w)  # here
+
+    def step(w, state):
+        value, gradient = jax.value_and_grad(loss)(w)
+        return optimizer.update(gradient, state, w, value=value)
+
+    state = optimizer.init(jnp.zeros(2))
+    _found(step, jnp.zeros(2), state, backward=True)
+    assert "best_value" in find_nan(step, jnp.ones(2), state).cause
+
+
+@pytest.mark.parametrize(
+    ("f", "second", "primitive"),
+    [
+        (jnp.linalg.cholesky, -1, "cholesky"),
+        (jnp.linalg.inv, 0, "triangular_solve"),
+        (jnp.linalg.cholesky, nan, "input"),
+    ],
+)
+def test_each_matrix_of_a_stack_has_its_own_cause(f, second, primitive):
+    def program(a):
+        return f(a.at[0].set(jnp.log(a[0] - 5)))[1]
+
+    a = np.float32([np.eye(2), second * np.eye(2)])
+    assert find_nan(program, a).primitive == primitive
+    assert find_nan(lambda a: f(a.at[0].set(jnp.log(a[0] - 5)))[0], a).primitive == "log"
+
+
+def test_memory_grows_with_the_rows_of_a_loop():
+    def logs(x):
+        return lax.map(lambda row: jnp.log(row), x)
+
+    def peak(rows):
+        x = -jnp.ones((rows, 1024))
+        find_nan(logs, x)
+        tracemalloc.start()
+        find_nan(logs, x)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(128) < 5 * peak(32)
+    assert find_nan(lambda x: (2 * logs(x))[290], -jnp.ones((300, 1))).iteration == 290
+
+
+@pytest.fixture
+def remat3():
+    jax.config.update("jax_remat3", True)
+    yield
+    jax.config.update("jax_remat3", False)
+
+
+def test_the_new_checkpoint(remat3):
+    @jax.checkpoint
+    def f(x):
+        y = jnp.sqrt(x)  # here
+        return jnp.where(x > -1, y, 0).sum()
+
+    assert _found(f, X - 0.5).primitive == "sqrt"
+    assert _found(jax.grad(f), X[:2], backward=True, says="jaxops.guard").primitive == "sqrt"
+    assert find_nan(jax.grad(jaxops.guard(f)), X[:2]) is None
+
+
+def test_keywords_are_passed_on():
+    def f(x, *, shift, mode):
+        return jnp.log(x + shift) if mode == "log" else x + shift
+
+    assert find_nan(f, X, shift=2.0, mode="log") is None
+    assert find_nan(f, X, shift=0.5, mode="log").primitive == "log"
+    assert "`kwargs['shift']`" in find_nan(f, X, shift=nan, mode="sum").cause

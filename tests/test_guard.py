@@ -183,7 +183,7 @@ def _network(params, x):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_finite_gradient_stays(rng, dtype):
     args = normal(rng, 2, 4, 4, dtype=dtype), normal(rng, 3, 4, dtype=dtype)
-    equal(pull(guard(_network), *args), pull(_network, *args))
+    close(pull(guard(_network), *args), pull(_network, *args), 1e-5, 1e-8)  # up to fusion
 
 
 def test_what_is_not_used_gets_no_array_of_zeros():
@@ -244,8 +244,8 @@ def test_an_nnx_model_is_updated(rng, jitted):
         return tuple(jax.tree.leaves((grads, nnx.state(model, nnx.Not(nnx.RngKey)))))
 
     x = normal(rng, 6, 2)
-    expected = train(partial(loss, sqrt=jaxops.sqrt))
-    close(train(guard(partial(loss, sqrt=jnp.sqrt))), expected, *LOOSE)
+    expected = train(lambda model, x: loss(model, x, jaxops.sqrt))
+    close(train(guard(lambda model, x: loss(model, x, jnp.sqrt))), expected, *LOOSE)
 
 
 def test_an_nnx_model_from_an_outer_trace_may_be_read():

@@ -22,7 +22,7 @@ def _accepts_the_same_calls(new, old):
     return (
         new[: len(positional)] == positional
         and all(p in new for p in old)
-        and all(default is not None for _, _, default in added)
+        and all(default is not None or kind == "VAR_KEYWORD" for _, kind, default in added)
     )
 
 

@@ -144,6 +144,7 @@ def _batch(axis: Any, operands: Sequence[Any], in_axes: Sequence[Any], **params:
 
 
 guard_p.def_impl(call)
+guard_p.to_lojax = call  # type: ignore[method-assign, assignment]  # for `jax_remat3`
 guard_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(guard_p, mlir.lower_fun(call, multiple_results=True))
 ad.primitive_jvps[guard_p] = _jvp

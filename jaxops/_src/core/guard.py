@@ -103,7 +103,10 @@ def _rewritten(param: Any, inner: Inner, forward: bool) -> Any:
     return getattr(param, "_make", tuple)(items)
 
 
-def _step(eqn: Any, origins: Sequence[Origin], args: Sequence[Any], forward: bool) -> Sequence[Any]:
+def guarded_step(
+    eqn: Any, origins: Sequence[Origin], args: Sequence[Any], forward: bool = False
+) -> Sequence[Any]:
+    """The results of one equation, with guards."""
     if (k := _cancelling_operand(eqn, origins, forward)) is not None:
         return [_product(eqn, args, k)]
     params, moves = dict(eqn.params), set(origins) - {Origin.OTHER}
@@ -132,7 +135,7 @@ def run_guarded(
 
     for eqn, given in zip(jaxpr.eqns, follow(closed, origins).operands, strict=True):
         with as_written(eqn):
-            results = _step(eqn, given, list(map(read, eqn.invars)), forward)
+            results = guarded_step(eqn, given, list(map(read, eqn.invars)), forward)
         env.update(zip(eqn.outvars, results, strict=True))
     return tuple(map(read, jaxpr.outvars))
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 
 #: The primitives that only call a jaxpr, and the parameter that holds it.
@@ -11,9 +12,19 @@ CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+
+
+def called(eqn: Any) -> Any:
+    """The jaxpr that an equation only calls, or `None` if it does something else."""
+    if eqn.primitive.name == "call_hi_primitive":  # a `checkpoint`, under `jax_remat3`
+        expand = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))
+        with eqn.ctx.manager:
+            return expand(*(v.aval for v in eqn.invars))
+    return eqn.params.get(CALLS.get(eqn.primitive.name))
 
 
 @contextlib.contextmanager

@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from jaxops._src.core.jaxprs import CALLS, opened, scan_layout
+
+T = TypeVar("T")
 
 
 class Origin(IntEnum):
@@ -77,6 +79,12 @@ def _in_loop(body: Any, origins: Sequence[Origin], start: int, carried: int) -> 
         found[start : start + carried] = after
 
 
+def solver(eqn: Any, operands: list[T]) -> tuple[Any, list[T]]:
+    """The jaxpr that computes a `custom_linear_solve`, and those of the operands that it takes."""
+    _, start, stop, end = itertools.accumulate(eqn.params["const_lengths"])
+    return eqn.params["jaxprs"].solve, operands[start:stop] + operands[end:]
+
+
 def inner_jaxprs(eqn: Any, origins: Sequence[Origin]) -> list[Inner]:
     """The jaxprs that make the equation's results."""
     name, params, given = eqn.primitive.name, eqn.params, list(origins)
@@ -96,8 +104,7 @@ def inner_jaxprs(eqn: Any, origins: Sequence[Origin]) -> list[Inner]:
         )
         return [Inner("body_jaxpr", None, body, _in_loop(body, given, consts, len(eqn.outvars)))]
     if name == "custom_linear_solve":
-        _, start, stop, end = itertools.accumulate(params["const_lengths"])
-        return [Inner("jaxprs", 2, params["jaxprs"].solve, given[start:stop] + given[end:])]
+        return [Inner("jaxprs", 2, *solver(eqn, given))]
     return []
 
 

@@ -5,23 +5,26 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from jax.ref import AbstractRef
 
-from jaxops._src.core.jaxprs import CALLS, evaluate, opened, scan_layout
-from jaxops._src.debugging import blame
-from jaxops._src.debugging.blame import Event, Trail, Value
+from jaxops._src.core import enclosure
+from jaxops._src.core.jaxprs import called, evaluate, opened, scan_layout
+from jaxops._src.core.origins import solver
+from jaxops._src.debugging import blame, cotangents
 from jaxops._src.debugging.places import Place
+from jaxops._src.debugging.trails import Blame, Event, Trail, Value, bad_entries
 
 
 def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Value:
     """A constant or an input."""
-    found = blame.fresh(place._replace(backward=False), kind, x, blame.bad_entries(x))
+    found = blame.fresh(place._replace(backward=False), kind, x, bad_entries(x))
     for trail in found:
         trail.origin.name = name
-    return Value(x, found)
+    return Value(x, Blame(found.items()))
 
 
 class Interpreter:
@@ -30,17 +33,23 @@ class Interpreter:
     def __init__(self) -> None:
         #: What spoiled a result of the forward pass, such as a loss that `jax.grad` then drops.
         self._in_values: set[Event] = set()
+        #: For each origin, the first step in which a zero cotangent met its NaN or inf.
+        self.meetings: dict[Event, Event] = {}
+        self._steps = itertools.count()
 
     def _finish(self, value: Value) -> None:
         """Notes a result that nothing reads."""
         self._in_values.update(trail.culprit for trail in value.blame if not trail.backward)
 
-    def trails(self, program: Any, inputs: Sequence[Value]) -> list[Trail]:
-        """Runs the program, and gives the trails that reach its outputs."""
-        outputs = self.run(program, inputs, Place())
-        for output in outputs:
+    def trails(self, program: Any, inputs: Sequence[Value]) -> dict[Trail, bool]:
+        """Runs the program. For each trail that reaches an output, says whether `guard` ends it."""
+        found: dict[Trail, bool] = {}
+        for output in self.run(program, inputs, Place()):
             self._finish(output)
-        return list(dict.fromkeys(trail for output in outputs for trail in output.blame))
+            left = bad_entries(output.under_guard)
+            for trail, mask in output.blame.items():
+                found[trail] = found.get(trail, True) and (left is None or not (mask & left).any())
+        return found
 
     def is_backward(self, event: Event) -> bool:
         """Whether the event spoiled gradients alone."""
@@ -81,20 +90,41 @@ class Interpreter:
 
     def _step(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
         name = eqn.primitive.name
-        if name in CALLS:
-            return self.run(eqn.params[CALLS[name]], inputs, place)
+        if (body := called(eqn)) is not None:
+            return self.run(body, inputs, place)
+        if eqn.primitive is enclosure.guard_p:
+            call = jax.make_jaxpr(partial(enclosure.call, **eqn.params))
+            return self.run(call(*(v.aval for v in eqn.invars)), inputs, place)
+        if name == "custom_linear_solve":
+            return self.run(*solver(eqn, inputs), place)
         if name == "cond":
             return self.run(eqn.params["branches"][int(inputs[0].array)], inputs[1:], place)
+        lineage = cotangents.lineage(inputs, place, next(self._steps))
         if name in ("scan", "while"):
             if not eqn.effects:  # most loops are innocent, and much faster in one piece
                 results = evaluate(eqn, *(x.array for x in inputs))
-                if all(blame.bad_entries(y) is None for y in results):
-                    return [Value(y, {}) for y in results]
+                if all(bad_entries(y) is None for y in results):
+                    return [Value(y, Blame(), None, lineage) for y in results]
                 del results
             return (self._scan if name == "scan" else self._while)(eqn, inputs, place)
+        return [x._replace(lineage=lineage) for x in self._primitive(eqn, inputs, place)]
+
+    def _primitive(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
+        name = eqn.primitive.name
         if place.backward:
             inputs = list(map(blame.entering_backward, inputs))
-        return blame.apply(partial(evaluate, eqn), inputs, place, name)
+        results = blame.apply(partial(evaluate, eqn), inputs, place, name)
+        if not any(y.blame for y in results):
+            return results
+        for i, guarded in enumerate(cotangents.under_guard(eqn, inputs, place) or ()):
+            y, left = results[i], bad_entries(guarded)
+            for trail, mask in y.blame.items():
+                if (cured := mask if left is None else mask & ~left).any():
+                    results[i] = y._replace(guarded=guarded)
+                    if trail.origin not in self.meetings:
+                        met = blame.event(place, name, y.array, cured, [x.array for x in inputs])
+                        self.meetings[trail.origin] = met
+        return results
 
     def _while(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
         a, b = itertools.accumulate(eqn.params[name] for name in ("cond_nconsts", "body_nconsts"))
@@ -123,26 +153,27 @@ class Interpreter:
 
 
 def _row(x: Value, i: int) -> Value:
-    return Value(x.array[i], {trail: mask[i] for trail, mask in x.blame.items() if mask[i].any()})
+    return Value(x.array[i], x.blame.row(i), None if x.guarded is None else x.guarded[i], x.lineage)
 
 
 def _stack(rows: Sequence[Value], aval: Any) -> Value:
-    masks = {trail: np.zeros(aval.shape, bool) for row in rows for trail in row.blame}
-    for i, row in enumerate(rows):
-        for trail, mask in row.blame.items():
-            masks[trail][i] = mask
-    arrays = [row.array for row in rows]
-    return Value(jnp.stack(arrays) if rows else jnp.zeros(aval.shape, aval.dtype), masks)
+    if not rows:
+        return Value(jnp.zeros(aval.shape, aval.dtype), Blame())
+    differs = any(row.guarded is not None for row in rows)
+    return Value(
+        jnp.stack([row.array for row in rows]),
+        Blame.stack([row.blame for row in rows], aval.shape),
+        jnp.stack([row.under_guard for row in rows]) if differs else None,
+        rows[0].lineage,
+    )
 
 
 def _select(going: Any, new: Value, old: Value) -> Value:
     """Under `vmap`, the lanes of a `while_loop` that have stopped keep their carry."""
     going = going.reshape(going.shape + (1,) * (jnp.ndim(new.array) - going.ndim))
-    masks = {
-        trail: np.where(going, new.blame.get(trail, False), old.blame.get(trail, False))
-        & np.ones(jnp.shape(new.array), bool)
-        for trail in new.blame | old.blame
-    }
-    return Value(
-        jnp.where(going, new.array, old.array), {t: m for t, m in masks.items() if m.any()}
-    )
+    sides = (new, going), (old, ~going)
+    masks = ((trail, mask & taken) for x, taken in sides for trail, mask in x.blame.items())
+    guarded = jnp.where(going, new.under_guard, old.under_guard)
+    differs = new.guarded is not None or old.guarded is not None
+    array = jnp.where(going, new.array, old.array)
+    return Value(array, Blame(masks), guarded if differs else None, new.lineage)

@@ -1,10 +1,11 @@
 """Where an equation stands: its line in the user's code, its pass and its loops."""
 
 import contextlib
+import itertools
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jax.extend.core import subjaxprs
 _OURS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLUMBING = ("broadcast_in_dim", "convert_element_type", "jit")
+_CONTROL_FLOW = ("scan", "while", "cond", "remat2", "call_hi_primitive", "shard_map", "guard")
 
 
 class Place(NamedTuple):
@@ -37,6 +39,12 @@ class Place(NamedTuple):
             eqn, jaxpr, self, None, backward and not recomputed, backward or self.transposed
         )
 
+    @property
+    def order(self) -> int:
+        """Which backward pass it belongs to: how many derivatives are taken of that pass."""
+        scopes = (str(each.eqn.source_info.name_stack) for each in list(self.outwards())[::-1])
+        return "".join(scopes).partition("transpose(")[0].count("jvp(")
+
     def outwards(self) -> Iterator["Place"]:
         """This place, and those around it."""
         if self.outer is not None:
@@ -57,9 +65,9 @@ class Source(NamedTuple):
     iterations: tuple[int, ...]
     """Of the loops around the line, outermost first."""
     called: frozenset[str]
-    """The functions between the line and the equation, and the primitives made with it."""
+    """The functions between the line and the equation, but for those that compute a slope."""
     function: str | None
-    """The first of those primitives."""
+    """The one that the line itself calls, or else the primitive that was differentiated."""
     op: str | None
     """The op of jaxops that it lies in."""
 
@@ -71,13 +79,25 @@ def _call_site(eqn: Any) -> Any:
     return next((site for site in sites if not site[0].co_filename.startswith(_OURS)), traceback)
 
 
-def _made_with(eqn: Any, program: Any) -> list[str]:
-    """The primitives of the same call. For a slope, the function that it is of comes first."""
-    site, jaxprs = _call_site(eqn), [program]
-    for jaxpr in jaxprs:
-        jaxprs.extend(subjaxprs(jaxpr))
-    made = (each for jaxpr in jaxprs for each in jaxpr.eqns if _call_site(each) == site)
-    return [each.primitive.name for each in made if each.primitive.name not in _PLUMBING]
+def _differentiated(places: Sequence[Place]) -> str | None:
+    """The first primitive of the call that made an equation, since its slope comes after it."""
+    calls = itertools.takewhile(lambda x: x.eqn.primitive.name not in _CONTROL_FLOW, places[1:])
+    sites = [_call_site(each.eqn) for each in (places[0], *calls)]
+    site = next((x for x in sites if isinstance(x, tuple)), sites[0])
+    made = (eqn.primitive.name for eqn in _equations(places[-1].jaxpr) if _call_site(eqn) == site)
+    return next((name for name in made if name not in (*_PLUMBING, *_CONTROL_FLOW)), None)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from _equations(inner)
+
+
+def _before_rules(frames: Sequence[Any]) -> list[str]:
+    """The names of some frames, outermost first, up to where JAX takes over to find a slope."""
+    names = (frame.function_name for frame in frames[::-1])
+    return list(itertools.takewhile(lambda name: name != "Primitive.bind", names))
 
 
 def source_of(place: Place, fallback: tuple[str, int]) -> Source:
@@ -94,13 +114,20 @@ def source_of(place: Place, fallback: tuple[str, int]) -> Source:
     if inner:
         depth, frame = lines[inner[0]]
         where, lines = (frame.file_name, frame.line_num), lines[: inner[0]]
-    called = {frame.function_name for _, frame in lines}
-    called |= {str(each.eqn.params.get("name")) for each in places[: depth + 1]}
-    made = _made_with(place.eqn, places[-1].jaxpr) if places else []
+    called: list[str] = []  # outermost first
+    for i, each in reversed(list(enumerate(places[: depth + 1]))):
+        called += _before_rules([frame for k, frame in lines if k == i])
+        called.append(str(each.eqn.params.get("name", "")).lstrip("_"))
+    primitive = _differentiated(places) if places else None
     op = re.search(
         r"jaxops\.[\w.]+", " ".join(str(p.eqn.source_info.name_stack) for p in places[::-1])
     )
     around = places[depth + 1 :] if inner else places
     iterations = tuple(each.iteration for each in around[::-1] if each.iteration is not None)
-    names = frozenset(name.lstrip("_") for name in (*called, *made))
-    return Source(*where, iterations, names, made[0] if made else None, op[0] if op else None)
+    names = frozenset(name.lstrip("_").removesuffix("_jvp") for name in (*called, primitive or ""))
+    direct = inner and places[depth].eqn.primitive.name not in _CONTROL_FLOW
+    on_line = (called[0], str(places[depth].eqn.params.get("name", "")).lstrip("_")) if direct else ()
+    function = next((x for x in on_line if re.fullmatch(r"[a-z]\w*", x)), primitive)
+    # `jax.numpy` spells the inverse functions out.
+    function = function and re.sub(r"^a(?=(sin|cos|tan)[h2]?$)", "arc", function)
+    return Source(*where, iterations, names, function, op[0] if op else None)
