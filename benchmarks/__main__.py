@@ -25,7 +25,7 @@ from benchmarks.estimates import estimate
 from benchmarks.models import MODELS
 from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
-from benchmarks.steps import STEPS
+from benchmarks.steps import GUARDED, STEPS
 from benchmarks.summary import summary
 
 # Without these, glibc returns every large array to the system, and the page faults of taking
@@ -35,7 +35,7 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-_ALL = CASES + CHUNKED + STEPS + MODELS
+_ALL = CASES + CHUNKED + STEPS + [GUARDED] + MODELS
 
 
 def _arguments() -> argparse.Namespace:
@@ -71,8 +71,9 @@ def _arguments() -> argparse.Namespace:
         args.cases = [c for c in _ALL if re.search(args.op, c.name) or args.op == c.group]
     except re.error as error:
         parser.error(f"--op must be a regular expression: {error}")
-    if args.target:  # an estimate cannot know how many chunks a mask would skip
-        args.cases = [c for c in args.cases if c.group != "step" and "masked" not in c.name]
+    if args.target:  # an estimate knows neither cuSOLVER nor how many chunks a mask would skip
+        args.cases = [c for c in args.cases if c.group not in ("step", "matrix")]
+        args.cases = [c for c in args.cases if "masked" not in c.name]
     else:  # meshes are only estimated
         args.cases = [c for c in args.cases if c.mesh is None]
     if not args.cases:
@@ -104,7 +105,7 @@ def _machine() -> dict[str, Any]:
 def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, list[str]]]:
     """The size, dtype and entrants of each race. The slow ones run in the main setting only."""
     names = [name for name in ENTRANTS if name not in args.skip]
-    if case.group == "step":  # in bfloat16 each layer rounds, so float64 could not vouch for it
+    if case.group in ("step", "guard"):  # in bfloat16 each layer rounds, so float64 could not vouch for it
         yield args.sizes[-1], "float32", names
         return
     if case.group == "real":

@@ -55,7 +55,7 @@ def estimate(target: str, cases: Sequence[Case], size: str, dtype: str) -> list[
         if case.mesh is not None and case.mesh.size != len(devices):
             continue
         forms = {"jaxops": case.ours, "stock": case.stock, **case.rivals}
-        if dtype != "float32" and case.group != "real":
+        if dtype != "float32" and case.group not in ("real", "guard"):
             forms["stock in float32"] = partial(widened, case)
         entrants = {name: _figures(devices, case, fun, size, dtype) for name, fun in forms.items()}
         label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}

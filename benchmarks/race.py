@@ -127,7 +127,7 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
     figures: dict[str, dict[str, Any]] = {}
     # Products are timed at the device's default precision, which may be too coarse to check.
     precision = (
-        "highest" if problem.case.group in ("chunked", "step") and not problem.real else None
+        "highest" if problem.case.group in ("chunked", "matrix", "step", "guard") and not problem.real else None
     )
     for name in names:
         try:
@@ -164,7 +164,7 @@ def overheads(case: Case, size: str, rounds: int) -> dict[str, dict[str, float]]
         {k: compile_seconds(f, problem) for k, f in forms.items()} for _ in range(min(rounds, 2))
     ]
     found = {"compile": {name: min(times[name] for times in compiles) for name in forms}}
-    if case.group != "step":
+    if case.group not in ("step", "guard"):
         calls = {name: partial(ready, fun, *tiny) for name, fun in forms.items()}
         calls["jax.nn.sigmoid"] = partial(ready, jax.nn.sigmoid, tiny[0])
         found["eager"] = median_seconds(calls, 3 * rounds)

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxops
 import jaxops.linen
-from benchmarks.cases import Case, Function, Size, flax_batch_norm, gram_distances
+from benchmarks.cases import Case, Function, Rng, Size, flax_batch_norm, gram_distances
 from benchmarks.chunked import stock_linear_loss
 
 _HEADS = 4
@@ -66,8 +66,9 @@ def _metric(ours: bool, params: Any, x: Any, labels: Any) -> Any:
     return jnp.where(labels[:, None] == labels, distances**2, push**2).mean()
 
 
-def _transformer_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
+def _transformer_inputs(rng: Rng, size: Size) -> list[Any]:
     """Two blocks of width 256, 32 × 128 tokens and 32,768 classes at the largest size."""
+    rng = rng or np.random.default_rng(0)
     side = size[1]
     width, classes, length = max(8, side // 16), 8 * side, min(side, 128)
     shapes = [(width, 3 * width), (width, width), (width, 2 * width), (width, 2 * width)]
@@ -76,7 +77,7 @@ def _transformer_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
         for _ in range(2)
     ]
     embedding, head = rng.standard_normal((classes, width)), _dense(rng, width, classes)
-    tokens = rng.integers(classes, size=(side // length, length + 1))
+    tokens = rng.integers(classes, size=(side // length, length + 1), dtype=np.int32)
     return [(embedding, blocks, np.ones(width), head), tokens]
 
 
@@ -121,3 +122,12 @@ STEPS = [
         ("transformer", _transformer_inputs, transformer),
     ]
 ]
+_STOCK_TRANSFORMER = partial(transformer, False)
+#: What `guard` costs a step in stock ops.
+GUARDED = Case(
+    "transformer[guard]",
+    "guard",
+    _transformer_inputs,
+    jaxops.guard(_STOCK_TRANSFORMER),
+    _STOCK_TRANSFORMER,
+)

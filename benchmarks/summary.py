@@ -36,7 +36,7 @@ def _verdicts(runs: Sequence[Run], dtype: str, figure: str) -> list[str]:
 
 def _large(runs: Sequence[Run]) -> Iterator[list[str]]:
     first = runs[0]
-    for case in first.cases("chunked", "step"):
+    for case in first.cases("matrix", "chunked", "step", "guard"):
         for entrant in ("stock", "lax.map"):
             if not first.figures(case, entrant, "float32", first.size):
                 continue

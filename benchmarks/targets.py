@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.models import GOALS
 from benchmarks.results import Run
+from benchmarks.steps import GUARDED
 
 CORE = ("elementwise", "norm", "layer")
 ACTIVATIONS = ("sigmoid", "log_sigmoid", "softsign", "elu", "selu", "silu")
@@ -64,6 +65,15 @@ def outcomes(run: Run) -> Iterator[Outcome]:
     )
 
 
+def _of_guard(ratio: Callable[..., float | None]) -> Iterator[Outcome]:
+    def temporaries(case: str) -> float | None:
+        share = ratio(case, figure="temporary_bytes")
+        return share and 1 / share
+
+    yield _worst("a stock transformer step under `guard`", 0.9, [GUARDED.name], ratio)
+    yield _worst("the same, temporaries over stock's", 1.1, [GUARDED.name], temporaries, upper=True)
+
+
 def _on_an_accelerator(run: Run) -> Iterator[Outcome]:
     ops, half = run.cases(*CORE, "softmax"), partial(run.ratio, dtype="bfloat16")
     lenient = [case for case in LAYERS if case != "rms_norm" and run.target == "v5e"]
@@ -92,6 +102,7 @@ def _on_an_accelerator(run: Run) -> Iterator[Outcome]:
         leaner = partial(half, figure="temporary_bytes")
         yield _worst("the same, times less temporary memory", memory, [case], leaner)
     yield _worst("bytes sent on a mesh, over stock's", 1.25, list(GOALS), traffic, upper=True)
+    yield from _of_guard(half)
 
 
 def _on_the_cpu(run: Run) -> Iterator[Outcome]:
@@ -161,6 +172,7 @@ def _on_the_cpu(run: Run) -> Iterator[Outcome]:
     yield _worst("convolutional step against stock", 1, ["convolutional net"], stock)
     yield _worst("transformer step against stock", 1.1, ["transformer"], stock)
     yield _worst("the same, times less temporary memory", 3, ["transformer"], leaner)
+    yield from _of_guard(stock)
     compiling = partial(run.overhead, kind="compile")
     yield _worst("compile time over stock's", 2, ops, partial(compiling, over="stock"), upper=True)
     yield _worst("compile time of the chunked ops, seconds", 2, chunked, compiling, upper=True)

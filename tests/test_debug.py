@@ -371,6 +371,12 @@ def test_guard_is_offered_exactly_when_it_cures(loss, was_zero):
     assert again is None if was_zero else "jaxops.guard" not in str(again.cure)
 
 
+def test_an_op_is_not_its_own_cure():
+    finding = find_nan(jax.grad(lambda p: jaxops.xlogy(p, p)), 0.0)
+    assert "The slope of `jaxops.xlogy`" in finding.cause
+    assert "jaxops" not in finding.cure
+
+
 def test_a_zero_cotangent_that_the_caller_gives():
     def pull_back(x, g):
         return jax.vjp(jnp.sqrt, x)[1](g)  # here

@@ -39,7 +39,7 @@ def _short_numbers():
 def test_docstring(name):
     if "nnx" in name:
         pytest.importorskip("flax.nnx", exc_type=ImportError)
-    doc = pkgutil.resolve_name(name).__doc__
+    doc = (PUBLIC.get(name) or pkgutil.resolve_name(name)).__doc__
     names = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
     examples = doctest.DocTestParser().get_doctest(doc, names, name, None, None)
     failed, attempted = doctest.DocTestRunner().run(examples)

@@ -18,5 +18,5 @@ def test_imports_point_down():
 
 
 def test_one_module_knows_the_platform():
-    tuning = re.compile("platform_dependent|default_backend|optimization_barrier")
+    tuning = re.compile("platform_dependent|default_backend|lax.optimization_barrier")
     assert [f.name for f in SOURCE.rglob("*.py") if tuning.search(f.read_text())] == ["platform.py"]

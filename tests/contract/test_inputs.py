@@ -22,7 +22,7 @@ def _takes(name):
 
 
 def _refuses(op, name, error=(TypeError, ValueError)):
-    return pytest.raises(error, match=rf"^{op.name}: .*`{re.escape(name)}`.* must ")
+    return pytest.raises(error, match=rf"^{op.name}: .*`{re.escape(name)}(\[0\])?`.* must ")
 
 
 @for_each(lambda op: op.name not in PYTREES)

@@ -22,7 +22,8 @@ def test_every_export_has_a_row():
 @for_each()
 def test_the_row_names_the_mask(op):
     takes_where = "where" in inspect.signature(getattr(jaxops, op.name)).parameters
-    assert takes_where == (op.mask is not None)
+    # The mask of a contrastive loss also changes the other pairs' losses, and has its own tests.
+    assert takes_where == (op.mask is not None or "contrastive" in op.name)
 
 
 @for_each()

@@ -20,6 +20,7 @@ from jaxops._src.core.origins import (
     follow,
     inner_jaxprs,
 )
+from jaxops._src.core.sharding import layout
 
 _Compute = Callable[..., Array]
 
@@ -35,8 +36,12 @@ def _divisor(compute: _Compute, g: Array, x: Array) -> Array:
     return compute(g, jnp.where((g == 0) & harmful, jnp.full_like(x, jnp.inf), x))
 
 
-def _sum_of_products(compute: _Compute, g: Array, x: Array) -> Array:
-    """A matrix product or a convolution. It takes two more only where that could change it."""
+def _sum_of_products(compute: _Compute, g: Array, x: Array, *, axes_of_g: range) -> Array:
+    """A matrix product or a convolution. It takes two more only where that could change it.
+
+    A bad entry of `x` spoils the result all along the axes that come from `g` alone, so it is
+    enough to look at their first index.
+    """
     plain = compute(g, x)
     if jax.typeof(plain).sharding.spec.unreduced:  # JAX can only add such an array
         return plain
@@ -46,9 +51,9 @@ def _sum_of_products(compute: _Compute, g: Array, x: Array) -> Array:
         meets = compute((g != 0).astype(g.dtype), bad.astype(x.dtype))
         return jnp.where(meets != 0, plain, compute(g, jnp.where(bad, jnp.zeros_like(x), x)))
 
-    # Either check will do, and a sum is the cheapest pass that keeps a NaN.
-    checked = x if isinstance(x.size + plain.size, int) and x.size < plain.size else plain
-    spoiled = max_over_lanes(~jnp.isfinite(lax.stop_gradient(checked).sum()))
+    short = (i in axes_of_g and not split for i, split in enumerate(layout(plain)))
+    first = tuple(slice(1 if is_short else None) for is_short in short)
+    spoiled = max_over_lanes(~jnp.isfinite(lax.stop_gradient(plain)[first]).all())
     return lax.cond(~spoiled, lambda: plain, repaired)
 
 
@@ -64,13 +69,23 @@ def _product(eqn: Any, args: Sequence[Any], k: int) -> Array:
     def compute(g: Array, x: Array) -> Array:
         return evaluate(eqn, *((x, g) if k else (g, x)), *args[2:])[0]
 
-    rules: dict[str, _Compute] = {
-        "mul": _factor,
-        "div": _divisor,
-        "triangular_solve": partial(_solution, left_side=eqn.params.get("left_side", True)),
-    }
-    rule = rules.get(eqn.primitive.name, _sum_of_products)
-    return rule(compute, jnp.asarray(args[k]), jnp.asarray(args[1 - k]))
+    g, x, name = jnp.asarray(args[k]), jnp.asarray(args[1 - k]), eqn.primitive.name
+    if name == "mul":
+        return _factor(compute, g, x)
+    if name == "div":
+        return _divisor(compute, g, x)
+    if name == "triangular_solve":
+        return _solution(compute, g, x, left_side=eqn.params["left_side"])
+    return _sum_of_products(compute, g, x, axes_of_g=_own_axes(eqn, k))
+
+
+def _own_axes(eqn: Any, k: int) -> range:
+    """The axes of a matrix product's result that come from operand `k` alone."""
+    if eqn.primitive.name != "dot_general":
+        return range(0)
+    (summed, _), (shared, _) = eqn.params["dimension_numbers"]
+    middle = eqn.invars[0].aval.ndim - len(summed)
+    return range(middle, eqn.outvars[0].aval.ndim) if k else range(len(shared), middle)
 
 
 def _cancelling_operand(eqn: Any, origins: Sequence[Origin], forward: bool) -> int | None:

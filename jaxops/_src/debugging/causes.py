@@ -130,8 +130,10 @@ def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> tup
     cure = AT_THE_EDGE.get(known or "")
     if by_zero and known in (None, *UNDER_A_WHERE, "div"):
         cure = _matching(UNDER_A_WHERE, called)
+    if cure and f"`{source.op}`" in cure:  # the line calls it already
+        cure = None
     cause = "The result is infinite" if np.isinf(event.result) else "The result is undefined"
     if backward:
-        cause = f"The slope of `{source.function or event.primitive}` is not finite here"
+        cause = f"The slope of `{source.function}` is not finite here"
         cure = cure if by_zero else cure or OTHERS["pole"]
     return f"{cause}: {_computation(event)}.{later}", cure

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import subjaxprs
 
+from jaxops._src.core.jaxprs import opened
+
 _OURS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_PLUMBING = ("broadcast_in_dim", "convert_element_type", "jit")
+_PLUMBING = ("broadcast_in_dim", "convert_element_type")
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "call_hi_primitive", "shard_map", "guard")
 
 
@@ -66,7 +68,7 @@ class Source(NamedTuple):
     """Of the loops around the line, outermost first."""
     called: frozenset[str]
     """The functions between the line and the equation, but for those that compute a slope."""
-    function: str | None
+    function: str
     """The one that the line itself calls, or else the primitive that was differentiated."""
     op: str | None
     """The op of jaxops that it lies in."""
@@ -79,13 +81,21 @@ def _call_site(eqn: Any) -> Any:
     return next((site for site in sites if not site[0].co_filename.startswith(_OURS)), traceback)
 
 
-def _differentiated(places: Sequence[Place]) -> str | None:
-    """The first primitive of the call that made an equation, since its slope comes after it."""
+def _name(eqn: Any) -> str:
+    """That of the function which an equation calls, or else of its primitive."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return str(opened(eqn.params["call_jaxpr"])[0].debug_info.func_name).lstrip("_")
+    return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_")
+
+
+def _differentiated(places: Sequence[Place]) -> str:
+    """What came first in the call that made an equation, since its slope comes after it."""
     calls = itertools.takewhile(lambda x: x.eqn.primitive.name not in _CONTROL_FLOW, places[1:])
     sites = [_call_site(each.eqn) for each in (places[0], *calls)]
     site = next((x for x in sites if isinstance(x, tuple)), sites[0])
-    made = (eqn.primitive.name for eqn in _equations(places[-1].jaxpr) if _call_site(eqn) == site)
-    return next((name for name in made if name not in (*_PLUMBING, *_CONTROL_FLOW)), None)
+    made = (eqn for eqn in _equations(places[-1].jaxpr) if _call_site(eqn) == site)
+    skipped = *_PLUMBING, *_CONTROL_FLOW
+    return _name(next((eqn for eqn in made if eqn.primitive.name not in skipped), places[0].eqn))
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -94,10 +104,18 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
         yield from _equations(inner)
 
 
-def _before_rules(frames: Sequence[Any]) -> list[str]:
-    """The names of some frames, outermost first, up to where JAX takes over to find a slope."""
+def _entered(frames: Sequence[Any]) -> list[str]:
+    """The functions of some frames, outermost first, up to where JAX takes over to find a slope."""
     names = (frame.function_name for frame in frames[::-1])
     return list(itertools.takewhile(lambda name: name != "Primitive.bind", names))
+
+
+def _function(line: Place, entered: Sequence[str], differentiated: str) -> str:
+    """The function that a line called, under the name that `jax.numpy` gives it."""
+    names = [] if line.eqn.primitive.name in _CONTROL_FLOW else list(entered[:1])
+    names += [_name(line.eqn)] * (line.eqn.primitive.name == "jit")
+    name = next((name for name in names if re.fullmatch(r"[a-z]\w*", name)), differentiated)
+    return re.sub(r"^a(?=(sin|cos|tan)[h2]?$)", "arc", name)
 
 
 def source_of(place: Place, fallback: tuple[str, int]) -> Source:
@@ -114,20 +132,15 @@ def source_of(place: Place, fallback: tuple[str, int]) -> Source:
     if inner:
         depth, frame = lines[inner[0]]
         where, lines = (frame.file_name, frame.line_num), lines[: inner[0]]
-    called: list[str] = []  # outermost first
-    for i, each in reversed(list(enumerate(places[: depth + 1]))):
-        called += _before_rules([frame for k, frame in lines if k == i])
-        called.append(str(each.eqn.params.get("name", "")).lstrip("_"))
-    primitive = _differentiated(places) if places else None
-    op = re.search(
-        r"jaxops\.[\w.]+", " ".join(str(p.eqn.source_info.name_stack) for p in places[::-1])
-    )
     around = places[depth + 1 :] if inner else places
     iterations = tuple(each.iteration for each in around[::-1] if each.iteration is not None)
-    names = frozenset(name.lstrip("_").removesuffix("_jvp") for name in (*called, primitive or ""))
-    direct = inner and places[depth].eqn.primitive.name not in _CONTROL_FLOW
-    on_line = (called[0], str(places[depth].eqn.params.get("name", "")).lstrip("_")) if direct else ()
-    function = next((x for x in on_line if re.fullmatch(r"[a-z]\w*", x)), primitive)
-    # `jax.numpy` spells the inverse functions out.
-    function = function and re.sub(r"^a(?=(sin|cos|tan)[h2]?$)", "arc", function)
-    return Source(*where, iterations, names, function, op[0] if op else None)
+    if not places:
+        return Source(*where, iterations, frozenset(), "", None)
+    inside = places[: depth + 1]
+    entered = [_entered([frame for k, frame in lines if k == i]) for i in range(len(inside))]
+    differentiated = _differentiated(places)
+    called = [*itertools.chain(*entered), *(_name(each.eqn) for each in inside[1:]), differentiated]
+    scopes = " ".join(str(each.eqn.source_info.name_stack) for each in places[::-1])
+    op = next(iter(re.findall(r"jaxops\.[\w.]+", scopes)), None)
+    function = op or _function(inside[-1], entered[-1], differentiated)
+    return Source(*where, iterations, frozenset(x.lstrip("_") for x in called), function, op)

@@ -25,11 +25,7 @@ def _bytes(case, setting, sizes):
 
 @pytest.mark.parametrize("case", BUILT_IN, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_never_more_memory_than_stock(case, setting, request):
-    old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
-    if "vmap" in setting and "cross_entropy" in case.name and old_cpu:
-        reason = "XLA makes the cotangent twice, once transposed: 1.5 times stock's memory"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_never_more_memory_than_stock(case, setting):
     sizes = Sizes(16_384, 128, 0) if "contrastive" in case.name else Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
     # Under `vmap` all logits are taken at once. That keeps a copy of the hidden states without
@@ -42,8 +38,12 @@ def test_never_more_memory_than_stock(case, setting, request):
 
 @pytest.mark.parametrize("case", OF_ROWS, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", ["plainly", "`vmap` over 8", "`dots_saveable`"])
-def test_linear_loss_takes_no_more_memory_than_stock(case, setting):
+def test_linear_loss_takes_no_more_memory_than_stock(case, setting, request):
     """It cannot walk over classes, so it gains nothing where those are split or tokens are few."""
+    old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
+    if "vmap" in setting and "top-k" in case.name and old_cpu:
+        reason = "all logits are taken at once, at 1.5 times stock's memory"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     sizes = Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
     extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0

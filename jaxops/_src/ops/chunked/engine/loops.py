@@ -143,7 +143,8 @@ class TokenChunks(Generic[Extra]):
         """Room for each token's results. It costs no pass unless chunks may be skipped."""
         hidden = self.rows.hidden
         shapes = jax.tree.map(lambda x: x.update(shape=(hidden.shape[0], *x.shape[1:])), shapes)
-        if self.live is not None:
+        # An empty array would not be split as the lanes of a `vmap` over an explicit axis are.
+        if self.live is not None or jax.typeof(hidden).sharding.mesh.explicit_axes:
             return zeros(shapes, hidden)
         never = false_like(hidden)  # which gives them its mesh and its lanes
         # Left in sight, JAX 0.10 maps them under every `vmap`, such as that of `jax.hessian`.
