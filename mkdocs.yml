@@ -15,7 +15,7 @@ nav:
   - Examples and notebooks: index.md
   - The ops: ops.md
   - Fine-tuning, post-training and contrastive losses: recipes.md
-  - Find a NaN, and write a rule: debugging.md
+  - Find and cure a NaN: debugging.md
   - The contract: contract.md
   - The sources: sources.md
   - From other libraries: migration.md

@@ -105,7 +105,10 @@ def _machine() -> dict[str, Any]:
 def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, list[str]]]:
     """The size, dtype and entrants of each race. The slow ones run in the main setting only."""
     names = [name for name in ENTRANTS if name not in args.skip]
-    if case.group in ("step", "guard"):  # in bfloat16 each layer rounds, so float64 could not vouch for it
+    if case.group in (
+        "step",
+        "guard",
+    ):  # in bfloat16 each layer rounds, so float64 could not vouch for it
         yield args.sizes[-1], "float32", names
         return
     if case.group == "real":

@@ -83,7 +83,10 @@ def stock_in_float32(problem: Problem) -> Entrant | None:
 
 def roofline(problem: Problem) -> Entrant | None:
     """A program that reads and writes the same large arrays, with next to no arithmetic."""
-    if problem.case.group in ("chunked", "matrix", "step", "guard", "real") or problem.case.name == "embed":
+    if (
+        problem.case.group in ("chunked", "matrix", "step", "guard", "real")
+        or problem.case.name == "embed"
+    ):
         return None
     y = jax.eval_shape(problem.case.ours, *problem.args)
     large = [x for x in problem.args if x.shape == problem.args[0].shape]

@@ -127,7 +127,9 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
     figures: dict[str, dict[str, Any]] = {}
     # Products are timed at the device's default precision, which may be too coarse to check.
     precision = (
-        "highest" if problem.case.group in ("chunked", "matrix", "step", "guard") and not problem.real else None
+        "highest"
+        if problem.case.group in ("chunked", "matrix", "step", "guard") and not problem.real
+        else None
     )
     for name in names:
         try:

@@ -157,7 +157,9 @@ def through_eigh(fun, a):
 def through_svd(a, proper=False):
     u, _, vt = jnp.linalg.svd(a, full_matrices=False)
     if proper:
-        u = jnp.concatenate([u[..., :-1], u[..., -1:] * jnp.linalg.det(u @ vt)[..., None, None]], -1)
+        u = jnp.concatenate(
+            [u[..., :-1], u[..., -1:] * jnp.linalg.det(u @ vt)[..., None, None]], -1
+        )
     return u @ vt
 
 
@@ -455,4 +457,10 @@ OPS = [
 # fmt: on
 
 #: Exports that have no gradient or are not ops. They are tested in files of their own.
-NOT_DIFFERENTIABLE = {"BatchStats", "TokenStats", "broadcast_dynamic_shape", "forward_mode", "guard"}
+NOT_DIFFERENTIABLE = {
+    "BatchStats",
+    "TokenStats",
+    "broadcast_dynamic_shape",
+    "forward_mode",
+    "guard",
+}

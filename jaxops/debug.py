@@ -91,8 +91,8 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
     It runs `fun` one primitive at a time, through `jit`, `grad`, `vmap`, loops, branches,
     `checkpoint` and custom rules, and follows each bad entry. Only one that reaches an output is
     blamed; of several, the earliest, and one in the value before one in the gradient. A NaN that
-    comes from an overflow is blamed on the overflow. An input that reaches an output unchanged, such
-    as the inf in a scheduler's state, is blamed only if nothing else is.
+    comes from an overflow is blamed on the overflow. An input that reaches an output unchanged,
+    such as the inf in a scheduler's state, is blamed only if nothing else is.
 
     If only a zero cotangent carries the NaN to the output, the cure is `guard`.
 

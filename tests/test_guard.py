@@ -112,7 +112,9 @@ def test_it_works_under_transforms(transform, outer):
 
 def test_both_branches_of_a_cond_under_vmap():
     def piecewise(x):
-        return jax.vmap(lambda x: lax.switch(jnp.int32(x > 0), [jnp.negative, jnp.sqrt], x))(x).sum()
+        return jax.vmap(lambda x: lax.switch(jnp.int32(x > 0), [jnp.negative, jnp.sqrt], x))(
+            x
+        ).sum()
 
     close(jax.grad(guard(piecewise))(X), [1 / 4, -1, -1, 1 / 6])
 

@@ -160,9 +160,9 @@ def test_sum_and_mean_count_the_selected_losses(op):
     equal(reduce(op.inputs(), np.zeros_like(where)), (0.0, 0.0))
 
 
-@for_each(lambda op: op.guarded)
+@for_each()
 def test_a_zero_cotangent_gives_a_zero_gradient(op):
-    compute = jax.jit(lambda args: pull(op, args, g=0)[1])
+    compute = jax.jit(lambda args: pull(op if op.guarded else jaxops.guard(op), args, g=0)[1])
     batched = [name for name in op.args if "b" in op.axes(name)]
     for name, edge in itertools.product(batched, (0, -1, inf, -inf, nan)):
         args = op.inputs()

@@ -48,7 +48,7 @@ def enclose(fun: Callable[..., Any], *args: Any, are_tangents: bool = False) -> 
 
     jaxpr, consts = opened(jax.make_jaxpr(traced_results)(*args))
     if any(isinstance(v.aval, AbstractRef) for v in jaxpr.constvars):
-        raise TypeError("guard: `fun` must not use a `jax.Ref` from outside; pass and return arrays")
+        raise TypeError("guard: `fun` must not use a `jax.Ref`; pass and return arrays")
     # An operand that is returned as it is stays outside, or a `scan` would stack its copies.
     args = tuple(jax.tree.leaves(args))
     operands = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
@@ -106,7 +106,9 @@ def _zero_results(program: Any) -> list[bool]:
     return list(map(is_zero, jaxpr.outvars))
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, tangent_count: int) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, jaxpr: Any, tangent_count: int
+) -> list[Any]:
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     used = [i for i, g in enumerate(cotangents) if not isinstance(g, ad.Zero)]
 
@@ -144,7 +146,7 @@ def _batch(axis: Any, operands: Sequence[Any], in_axes: Sequence[Any], **params:
 
 
 guard_p.def_impl(call)
-guard_p.to_lojax = call  # type: ignore[method-assign, assignment]  # for `jax_remat3`
+guard_p.to_lojax = call  # type: ignore[method-assign]  # for `jax_remat3`
 guard_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(guard_p, mlir.lower_fun(call, multiple_results=True))
 ad.primitive_jvps[guard_p] = _jvp

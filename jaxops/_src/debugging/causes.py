@@ -98,7 +98,9 @@ def explain(
     cause, cure = _explain(trail, source, backward, by_zero)
     if not by_zero:
         return cause, cure
-    zero = "The cotangent there is 0, as after a `where`, and JAX does not let it cancel a NaN or inf."
+    zero = (
+        "The cotangent there is 0, as after a `where`, and JAX does not let it cancel a NaN or inf."
+    )
     return f"{cause} {zero}", _joined(OTHERS["guard"], cure)
 
 

@@ -32,7 +32,9 @@ def _call_with_nnx(nnx: Any, *call: Any) -> Any:
     def on_copies() -> tuple[Any, Any]:
         copies = nnx.clone(objects)
         before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
-        fun, args, kwargs = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | copies).values())
+        fun, args, kwargs = jax.tree.unflatten(
+            structure, (dict(enumerate(leaves)) | copies).values()
+        )
         result = fun(*args, **kwargs)
         changed = [
             (path, x)
@@ -61,9 +63,9 @@ def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
     although the slope from the right is 1.
 
     Args:
-        fun: A function that `jax.jit` could trace, except that arguments and results which are no
-            arrays stay as they are. It may close over arrays, and take Flax and Equinox models.
-            What it updates in an NNX model among its arguments is updated for the caller.
+        fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Arguments and
+            results that are no arrays stay as they are. It may close over arrays, and take Flax and
+            Equinox models. What it updates in an NNX model among its arguments is updated for you.
 
     Examples:
         >>> def loss(x):

@@ -105,7 +105,9 @@ def test_a_closure_that_devices_share():
     def total(power, a):
         return jax.lax.psum(matrix_function(lambda x: x**power, a).sum(), "i")
 
-    sharded = jax.shard_map(total, mesh=mesh(i=2), in_specs=(jax.P(), jax.P("i")), out_specs=jax.P())
+    sharded = jax.shard_map(
+        total, mesh=mesh(i=2), in_specs=(jax.P(), jax.P("i")), out_specs=jax.P()
+    )
     a = np.float32([2 * np.eye(2), 3 * np.eye(2)])
     close(jax.jit(jax.grad(sharded))(2.0, a), 8 * np.log(2) + 18 * np.log(3))
 

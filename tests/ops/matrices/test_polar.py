@@ -16,7 +16,9 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def _with_values(values, rows, columns):
-    u, v = (stats.special_ortho_group.rvs(n, random_state=n + k) for k, n in enumerate((rows, columns)))
+    u, v = (
+        stats.special_ortho_group.rvs(n, random_state=n + k) for k, n in enumerate((rows, columns))
+    )
     return np.float32(u[:, : len(values)] * values @ v[: len(values)])
 
 

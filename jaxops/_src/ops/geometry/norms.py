@@ -168,7 +168,9 @@ def l2_norm(
 ) -> Array:
     """The Euclidean norm `y = √Σx²`, with the backward rule `g·x / y`.
 
-    The gradient at the zero vector is 0. The squares neither overflow nor underflow.
+    The gradient at the zero vector is 0. That is a convention, so the square of the result has a
+    Hessian of 0 there, where `squared_norm` has the true one. The squares neither overflow nor
+    underflow.
 
     Args:
         x: The input.

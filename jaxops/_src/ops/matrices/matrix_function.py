@@ -139,7 +139,9 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
             raise ValueError(f"{_OP}: `fun` must give one number for a number, got shape {y.shape}")
         return jnp.asarray(y, value.dtype)
 
-    (program,), closure, _ = closures.convert(checked, [[jnp.zeros((), wide_type(x))]], false_like(x))
+    (program,), closure, _ = closures.convert(
+        checked, [[jnp.zeros((), wide_type(x))]], false_like(x)
+    )
     if any(jnp.iscomplexobj(each) for each in closure):
         raise TypeError(f"{_OP}: `fun` must close over real arrays, got a complex one")
     return _matrix_function(x, closure, fun=program)

@@ -75,7 +75,7 @@ def _slope(a: Array, factors: _Factors, g: Array) -> Array:
 
 
 def _scale(a: Array) -> Array:
-    """What to divide a matrix by, so that no square overflows. Its own inverse is a normal number."""
+    """What to divide a matrix by, so that no square overflows. Its inverse is a normal number."""
     largest = jnp.abs(lax.stop_gradient(a)).max((-2, -1), keepdims=True, initial=0)
     limit = float(jnp.finfo(a.dtype).max) / 16
     return jnp.clip(largest, 1 / limit, limit)
@@ -97,18 +97,19 @@ _polar = differentiable(_value, _backward)
 
 @public
 def polar(a: ArrayLike, *, proper: bool = False) -> Array:
-    """The orthogonal factor `y = U·Vᵀ` of `a = U·Σ·Vᵀ`: the nearest matrix with orthonormal columns.
+    """The orthogonal factor `y = U·Vᵀ` of `a = U·Σ·Vᵀ`.
 
-    A wide matrix gets orthonormal rows. With `h = yᵀ·a`, the backward rule solves
-    `h·x + x·h = yᵀ·g - gᵀ·y`, and gives `y·x + (g - y·yᵀ·g)·h⁻¹`. That divides by sums of singular
-    values, where the gradient of `svd` divides by their differences. So derivatives of every order
-    are right where singular values repeat.
+    It is the nearest matrix with orthonormal columns, or with orthonormal rows if `a` is wide.
 
-    The result is not unique if the rank is deficient. Under `proper` it is not unique if two singular
-    values are 0, or if the determinant is negative and the two smallest are equal. There, and within
-    rounding of there, you get one of the nearest matrices. The gradient is then finite, and leaves
-    out the directions that are not determined; higher derivatives have no meaning. A matrix that is
-    not finite gives NaN. For a function of the eigenvalues, see `matrix_function`.
+    With `h = yᵀ·a`, the backward rule solves `h·x + x·h = yᵀ·g - gᵀ·y`, and gives
+    `y·x + (g - y·yᵀ·g)·h⁻¹`. That divides by sums of singular values, where the gradient of `svd`
+    divides by their differences. So derivatives of every order are right where those repeat.
+
+    The result is not unique if the rank is deficient. Under `proper` it is not unique if two
+    singular values are 0, or if the determinant is negative and the two smallest are equal. There,
+    and within rounding of there, you get one of the nearest matrices. The gradient is then finite,
+    and leaves out the directions that are not determined; higher derivatives have no meaning. A
+    matrix that is not finite gives NaN. For a function of the eigenvalues, see `matrix_function`.
 
     Args:
         a: Matrices, of shape `(..., rows, columns)`.
