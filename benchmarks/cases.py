@@ -29,6 +29,8 @@ Rng = np.random.Generator | None
 SIZES = {"256": (16, 16), "64K": (256, 256), "16M": (4096, 4096), "32M": (8192, 4096)}
 #: At this size the chunked losses are those of real language models.
 REAL = "32M"
+#: The groups of the ops that make one pass or a few over their input.
+OF_ONE_OP = ("elementwise", "norm", "layer", "softmax")
 #: The rival that is a second good way to write the case in stock JAX.
 OTHER_STOCK = "other stock"
 

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from benchmarks import compilers
-from benchmarks.cases import SIZES, Case, Function
+from benchmarks.cases import OF_ONE_OP, SIZES, Case, Function
 from benchmarks.hlo_cost import cost
 from benchmarks.jax_entrants import value_and_vjp, widened
 from benchmarks.table import OPS
@@ -39,7 +39,17 @@ def _figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype
     lowered = _lower(devices, case, fun, case.inputs(None, SIZES[size]), dtype)
     compiled = lowered.compile()
     seconds, kernels, bytes_sent = cost(compiled.as_text(), devices[0].platform)
+    alone = {}
+    if case.group in OF_ONE_OP:
+        args = lowered.args_info[0][1:]
+        on_device = jax.sharding.make_single_device_sharding(devices[0])
+        args = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_device), args
+        )
+        text = jax.jit(fun).lower(*args).compile().as_text()
+        alone["forward"] = cost(text, devices[0].platform).seconds
     return {
+        **alone,
         "vjp": seconds,
         "kernels": kernels,
         "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,

@@ -70,6 +70,7 @@ def _estimates(runs: Sequence[Run], dtype: str, size: str) -> Iterator[tuple[str
     columns: dict[str, _Column] = {"ms": partial(_amount, "jaxops", dtype, size, "vjp")}
     for entrant in (*STOCK_FORMS, "lax.map"):
         columns[entrant] = partial(_ratio, entrant, dtype, size, "vjp")
+    columns["stock, forward"] = partial(_ratio, "stock", dtype, size, "forward")
     amounts = {"kernels": "kernels", "MiB": "temporary_bytes", "MiB sent": "sent_bytes"}
     for title, figure in (amounts | {"lines": "lines"}).items():
         for entrant in ("jaxops", "stock"):

@@ -4,11 +4,11 @@ import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
+from benchmarks.cases import OF_ONE_OP
 from benchmarks.report import machines, number
 from benchmarks.results import BEST, Run
 
 _FASTER, _SLOWER = 1.2, 0.85  # between these, a ratio is within the noise of a tie
-_OPS = ("elementwise", "norm", "layer", "softmax")
 
 
 def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, Sequence[Run], str, str]]:
@@ -16,12 +16,14 @@ def _settings(runs: Sequence[Run]) -> Iterator[tuple[str, Sequence[Run], str, st
         yield "measured, float32", measured, "float32", "vjp"
         yield "measured, bfloat16", measured, "bfloat16", "vjp"
         yield "measured, float32, value alone", measured, "float32", "forward"
-    yield from ((run.label, [run], "bfloat16", "vjp") for run in runs if run.target)
+    for run in (run for run in runs if run.target):
+        yield run.label, [run], "bfloat16", "vjp"
+        yield f"{run.label}, value alone", [run], "bfloat16", "forward"
 
 
 def _verdicts(runs: Sequence[Run], dtype: str, figure: str) -> list[str]:
     ratios = {
-        c: [r.ratio(c, BEST, dtype, None, figure) for r in runs] for c in runs[0].cases(*_OPS)
+        c: [r.ratio(c, BEST, dtype, None, figure) for r in runs] for c in runs[0].cases(*OF_ONE_OP)
     }
     ratios = {case: found for case, found in ratios.items() if all(found)}
     if not ratios:

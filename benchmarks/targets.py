@@ -85,6 +85,7 @@ def _on_an_accelerator(run: Run) -> Iterator[Outcome]:
     yield _worst("each op, bfloat16", 0.9, [case for case in ops if case not in lenient], half)
     yield _worst("layer and batch norm", 0.85, lenient, half)
     yield _overall("all ops, mean", 1, [] if run.target == "v5e" else ops, half)
+    yield _worst("the value alone", 0.75, ops, partial(half, figure="forward"))
     chosen = ["swiglu", "rms_norm", "softmax_cross_entropy"]
     yield _worst("`swiglu`, `rms_norm` and `softmax_cross_entropy`", 0.95, chosen, half)
     yield _worst("lines of lowered code over stock's", 3, ops, lines, upper=True)

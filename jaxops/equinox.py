@@ -2,17 +2,20 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._src.core import arguments as check
 from jaxops._src.core.dtypes import widen
-from jaxops._src.frameworks.extras import check_model, needs
+from jaxops._src.frameworks.extras import check_model, needs, warn_of_own_norms
 from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.layers.group_norm import group_norm
-from jaxops._src.ops.layers.layer_norm import Vectors, by_vector, layer_norm
+from jaxops._src.ops.layers.layer_norm import layer_norm
+from jaxops._src.ops.layers.standardization import Statistics, standardized
 
 with needs(__name__, "equinox"):
     import equinox as eqx
@@ -55,10 +58,16 @@ class RMSNorm(eqx.nn.RMSNorm):
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
         """Normalises one example. A `state` is handed back beside it."""
         _check_shape(self, "x", x, self.shape)
-        (weight, bias), on = _affine(self), Vectors(tuple(range(len(self.shape))), centered=False)
+        x = check.real("RMSNorm", "x", x)
+        (weight, bias), on = (
+            _affine(self),
+            Statistics(tuple(range(len(self.shape))), centered=False),
+        )
         affine = (1.0 if weight is None else weight, 0.0 if bias is None else bias)
         with jax.named_scope("jaxops.rms_norm"):  # which takes no bias
-            y = by_vector(x, *affine, self.eps, laid=(None, None), where=None, on=on)
+            y, _ = standardized(
+                x, *affine, self.eps, parameter_axes=(None, None), where=None, on=on
+            )
         return _with_state(y, state)
 
 
@@ -85,23 +94,32 @@ _OURS: dict[Any, type] = {
 }
 
 
+def _modules(tree: Any) -> Iterator[eqx.Module]:
+    """All modules in a pytree, at any depth."""
+    if isinstance(tree, eqx.Module):
+        yield tree
+    for node in jax.tree.leaves(tree, lambda x: x is not tree and isinstance(x, eqx.Module)):
+        if node is not tree and isinstance(node, eqx.Module):
+            yield from _modules(node)
+
+
 def convert(model: _Model) -> _Model:
     """The model, with the layers of this module in place of Equinox's, on the same arrays.
 
-    A layer of a subclass of yours stays as it is, with a warning. An optimiser's state has the
-    classes of its model, so convert the two together: `convert((model, state))`.
+    A norm of a class or subclass of yours stays as it is, with a warning. An optimiser's state has
+    the classes of its model, so convert the two together: `convert((model, state))`.
 
     Examples:
         >>> import equinox as eqx
         >>> type(jaxops.equinox.convert(eqx.nn.Sequential([eqx.nn.LayerNorm(4)]))[0])
         <class 'jaxops.equinox.LayerNorm'>
     """
-    modules = jax.tree.leaves(model, lambda node: isinstance(node, eqx.Module))
-    check_model(__name__, model, modules, eqx.Module)
+    check_model(__name__, model, _modules(model), eqx.Module)
 
     def is_layer(node: Any) -> bool:
         return isinstance(node, tuple(_OURS))
 
+    warn_of_own_norms(__name__, model, _modules, tuple(_OURS))
     nodes, structure = jax.tree.flatten_with_path(model, is_layer)
     switched = []
     for path, node in nodes:

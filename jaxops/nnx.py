@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jaxops._src.frameworks import flax_layers
-from jaxops._src.frameworks.extras import check_model, needs
+from jaxops._src.frameworks.extras import check_model, needs, warn_of_own_norms
 
 with needs(__name__, "flax"):
     from flax import nnx
@@ -104,7 +104,12 @@ class Embed(nnx.Embed):
         """The row of each id."""
         (table,) = self.promote_dtype((self.embedding[...],), dtype=self.dtype, inexact=False)
         y = flax_layers.look_up(table, inputs)
-        return y if out_sharding is None else jax.reshard(y, out_sharding)
+        if out_sharding is None:
+            return y
+        mesh = getattr(out_sharding, "mesh", jax.sharding.get_abstract_mesh())
+        return (jax.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint)(
+            y, out_sharding
+        )
 
 
 _OURS: dict[Any, type] = {
@@ -112,11 +117,16 @@ _OURS: dict[Any, type] = {
 }
 
 
+def _modules(model: Any) -> list[nnx.Module]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
+
+
 def convert(model: _Model) -> _Model:
     """A copy of the model, in which Flax's norms and embeddings are those of this module.
 
     The copy has its own variables, with the same arrays, metadata and sharing. A layer with an
-    option that jaxops cannot honour, or of a subclass of yours, stays as it is, with a warning.
+    option that jaxops cannot honour stays as it is, with a warning, and so does a norm of a class
+    or subclass of yours.
 
     Examples:
         >>> from flax import nnx
@@ -124,7 +134,8 @@ def convert(model: _Model) -> _Model:
         >>> type(jaxops.nnx.convert(model).layers[0])
         <class 'jaxops.nnx.LayerNorm'>
     """
-    check_model(__name__, model, (node for _, node in nnx.iter_graph(model)), nnx.Module)
+    check_model(__name__, model, _modules(model), nnx.Module)
+    warn_of_own_norms(__name__, model, _modules, tuple(_OURS))
     model = nnx.clone(model)
     for path, layer in nnx.iter_graph(model):
         if not isinstance(layer, tuple(_OURS)) or isinstance(layer, tuple(_OURS.values())):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._src.checking import drawing as draw
+from jaxops._src.checking.differences import central_difference, power_of_two
 from jaxops._src.checking.ulp import (
     Floats,
     absolute_below,
@@ -188,6 +189,6 @@ def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
             value, slope = value_and_slope(reference, x)
             return value, slope, 4 * eps * np.minimum(np.abs(value), 1)
         except (TypeError, ValueError):  # JAX cannot trace it
-            h = 1e-6 * np.where(x == 0, 1, np.abs(x))
-            slope = (as_float64(reference(x + h)) - as_float64(reference(x - h))) / (2 * h)
-            return as_float64(found), slope, 4 * eps * np.abs(as_float64(found)) / h
+            scale = power_of_two(x)
+            difference = central_difference(lambda t: as_float64(reference(x + t * scale)))
+            return as_float64(found), difference.slope / scale, difference.error / scale

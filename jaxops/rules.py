@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import arguments as check
+from jaxops._src.core import linearity
 from jaxops._src.core.dtypes import float_type, is_float, is_key, wide_type
 from jaxops._src.core.guard import guarded
-from jaxops._src.core.rule import SELECTORS, differentiable
+from jaxops._src.core.rule import SELECTORS, differentiable, mapped_with
 from jaxops._src.ops import elementwise as frame
 
 __all__ = ["define", "elementwise"]
@@ -60,7 +61,8 @@ def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Calla
             raise ValueError(
                 f"{name}: `{label}` must be elementwise, and give shape {shape}, got {y.shape}"
             )
-        return y.astype(args[0].dtype)
+        y = y.astype(args[0].dtype)
+        return mapped_with(args, y) if label == "value" else y
 
     each = (partial(checked, f"slopes[{i}]", slope) for i, slope in enumerate(slopes))
     rule = frame.elementwise(partial(checked, "value", value), *each)
@@ -79,14 +81,28 @@ def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Calla
     return _named(op, value)
 
 
+class _Static(NamedTuple):
+    """The keywords of a call, as a key for `jit`."""
+
+    items: tuple[tuple[str, Any], ...]
+    spelling: str
+    """It tells apart what Python calls equal, such as 3 and 3.0."""
+
+
 def _cast(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if is_float(x) else jnp.asarray(x), tree)
+
+
+def _for_each_leaf(cotangent: Any, arg: Any) -> Any:
+    """One `None` may stand for a whole pytree."""
+    return jax.tree.map(lambda _: None, arg) if cotangent is None else cotangent
 
 
 def _check_cotangents(name: str, found: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     found = tuple(found) if isinstance(found, tuple | list) else (found,)
     leaves, structure = jax.tree.flatten_with_path(args)
     try:
+        found = jax.tree.map(_for_each_leaf, found, args, is_leaf=lambda x: x is None)
         cotangents = structure.flatten_up_to(found)  # type: ignore[attr-defined]
     except ValueError:
         raise TypeError(
@@ -134,37 +150,48 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
     check.function("define", "backward", backward)
     name = _name(forward)
 
-    def wide_forward(*args: Any, **options: Any) -> tuple[Any, Any]:
+    def wide_forward(*args: Any, static: _Static, **selectors: Any) -> tuple[Any, Any]:
         data = jax.tree.leaves(args)
-        found = forward(*_cast(args, wide_type(*data)), **options)
+        found = forward(*_cast(args, wide_type(*data)), **dict(static.items), **selectors)
         if not isinstance(found, tuple) or len(found) != 2:
             raise TypeError(f"{name}: `forward` must return a pair `(y, saved)`, got {found!r:.60}")
         if not all(map(is_float, jax.tree.leaves(found[0]))):
             raise TypeError(f"{name}: `forward` must return floats in `y`, got {found[0]!r:.60}")
         return _cast(found[0], float_type(*data)), found[1]
 
-    def plain_backward(g: Any, saved: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
+    def plain_backward(g: Any, saved: Any, *args: Any, static: _Static, **selectors: Any) -> Any:
         g, args = _cast((g, args), wide_type(*jax.tree.leaves(args)))
-        return _check_cotangents(name, backward(g, saved, *args, **options), args)
+        found = backward(g, saved, *args, **dict(static.items), **selectors)
+        return _check_cotangents(name, found, args)
 
     def guarded_backward(g: Any, *rest: Any, **options: Any) -> tuple[Any, ...]:
-        return guarded(lambda g: plain_backward(g, *rest, **options), g)
+        of_cotangent = partial(guarded, lambda g: plain_backward(g, *rest, **options))
+        return of_cotangent(linearity.without_derivative_if_it_adds(of_cotangent, g))
 
-    rule = differentiable(wide_forward, guarded_backward, unproven=(name, plain_backward))
+    def transposes(in_forward_mode: bool, g: Any, *rest: Any, **options: Any) -> bool:
+        found = linearity.transposes(lambda g: plain_backward(g, *rest, **options), g)
+        if in_forward_mode and not found:
+            raise TypeError(
+                f"{name}: `backward` must be linear in its cotangent for forward mode, which "
+                "transposes it; differentiate in reverse mode, outside `forward_mode`"
+            )
+        return found
+
+    rule = differentiable(wide_forward, guarded_backward, transposes=transposes)
 
     def op(*args: Any, **options: Any) -> Any:
         def array(path: Any, x: Any) -> Any:
             label = f"args{jax.tree_util.keystr(path)}"
             return x if type(x) in (int, bool) or is_key(x) else check.real(name, label, x)
 
+        selectors = {key: options.pop(key) for key in SELECTORS if key in options}
         for key, value in options.items():
-            if key not in SELECTORS and (
-                isinstance(value, Array) or not isinstance(value, Hashable)
-            ):
+            if isinstance(value, Array) or not isinstance(value, Hashable):
                 raise TypeError(
                     f"{name}: `{key}` must be hashable, since keywords are static, got "
                     f"{value!r:.60}; pass an array by position"
                 )
-        return rule(*jax.tree.map_with_path(array, tuple(map(check.listed, args))), **options)
+        arrays = jax.tree.map_with_path(array, tuple(map(check.listed, args)))
+        return rule(*arrays, static=_Static(tuple(options.items()), repr(options)), **selectors)
 
     return _named(op, forward)

@@ -58,6 +58,19 @@ def x64():
 
 
 @pytest.fixture
+def subnormals():
+    """Keeps subnormal numbers, as a GPU does."""
+    if jax.default_backend() == "gpu":
+        yield
+        return
+    if "jax_cpu_flush_subnormals" not in jax.config.values:
+        pytest.skip("this JAX flushes subnormal numbers to zero")
+    jax.config.update("jax_cpu_flush_subnormals", False)
+    yield
+    jax.config.update("jax_cpu_flush_subnormals", True)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

@@ -154,3 +154,24 @@ def _with_backward(backward):
 def test_refusals(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_lanes_of_an_argument_that_the_value_ignores():
+    x = jnp.array([1.0, 2.0, 3.0])
+    op = rules.define(lambda x: (jnp.zeros(()), None), lambda g, _, x: (g * x,))
+    equal(jax.grad(lambda x: jax.vmap(op)(x).sum())(x), x)
+    op = rules.elementwise(lambda x, s: x, lambda x, s: s, lambda x, s: s)
+    found = jax.grad(lambda x, s: jax.vmap(op, (None, 0))(x, s).sum(), (0, 1))(1.0, x)
+    equal(found, (6.0, x))
+
+
+def test_keywords_that_are_equal_but_not_alike():
+    op = rules.define(lambda x, k: (x * len(repr(k)), None), lambda g, _, x, k: (g * len(repr(k)),))
+    for k in (3, 3.0, 1, True, (3,), (3.0,), 0.0, -0.0):
+        equal(jax.value_and_grad(lambda x, k=k: op(x, k=k))(1.0), (len(repr(k)),) * 2)
+
+
+def test_none_stands_for_the_cotangent_of_a_pytree():
+    op = rules.define(lambda x, p: (x * p["w"][0], None), lambda g, _, x, p: (g * p["w"][0], None))
+    found = jax.grad(op, (0, 1))(2.0, {"w": (3.0, 4.0)})
+    equal(found, (3.0, {"w": (0.0, 0.0)}))

@@ -105,3 +105,23 @@ def test_the_error_names_a_leaf_of_a_pytree():
 def test_refusals(call, message):
     with pytest.raises((TypeError, ValueError), match=f"^check_rule: {message}"):
         call()
+
+
+def _scaled_slope(op, factor):
+    return _rule(op, lambda g, x: (factor * jax.vjp(op, x)[1](g)[0],))
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "wrong"),
+    [
+        (jaxops.sigmoid, np.arange(-1, 1, 0.1), 1.001),
+        (jaxops.sigmoid, np.array([-2e-16]), 1.001),
+        (jaxops.sigmoid, np.array([30.0, 32.0]), 2),
+        (jaxops.layer_norm, np.array([9999.0, 10000, 10001, 10003]), 1.001),
+        (jaxops.l2_norm, np.array([3e-20, 4e-20]), 1.001),
+        (jaxops.elu, np.array([-1e-12, 1e-12, 1e9]), 1.001),
+    ],
+)
+def test_the_step_suits_the_point(op, x, wrong):
+    check_rule(op, x, skip="zero_cotangent")
+    assert "gradient" in _failures(_scaled_slope(op, wrong), x)

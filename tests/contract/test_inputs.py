@@ -94,10 +94,11 @@ def test_debug_nans_stays_quiet_at_zero(op, disable_jit):
 
 
 @for_each(lambda op: _takes("axis")(op) and op.mask == "bf")
-def test_negative_and_tuple_axes(op):
+@pytest.mark.parametrize("kind", [tuple, np.array])
+def test_negative_and_several_axes(op, kind):
     def split_features(args):
         args = {k: x.reshape(*x.shape[:-1], 2, 3) if x.ndim else x for k, x in args.items()}
-        return op(args, axis=(-1, 1)).reshape(shape(op.out))
+        return op(args, axis=kind([-1, 1])).reshape(shape(op.out))
 
     close(run(split_features, op.inputs()), op.expected, 1e-4, 2e-5)
 
@@ -136,7 +137,7 @@ def test_complex_and_text_are_refused(op):
 @for_each()
 def test_a_masked_array_points_to_where(op):
     for name, x in op.inputs().items():
-        with pytest.raises(TypeError, match=rf"^{op.name}: `{name}` must .*masked.*`where="):
+        with pytest.raises(TypeError, match=rf"^{op.name}: `{name}(\[0\])?` must .*masked.*`where="):
             op({**op.inputs(), name: np.ma.masked_array(x, np.ones(x.shape, bool))})
 
 
@@ -241,3 +242,11 @@ def test_a_traced_parameter_without_a_meaning_gives_nan(op):
         y, grads = with_gradients(MEANINGLESS[name])
         assert np.isnan(y).any(), name
         assert any(np.isnan(g).any() for g in grads.values()), name
+
+
+@for_each(_takes("weights"))
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float64])
+def test_weights_do_not_decide_the_dtype_of_a_mean(op, dtype):
+    args = op.inputs(b=3) | {"weights": np.array([1, 2, 3], dtype)}
+    with jax.enable_x64(dtype == np.float64), jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(lambda: op(args, reduction="mean")).dtype == np.float32

@@ -81,3 +81,16 @@ def test_sharded_arrays_need_no_mesh_context(op, kind):
     args = _place(op.inputs(), mesh(kind, data=2), _specs(op, b="data"))
     lowered = jax.jit(jax.value_and_grad(lambda args: op(args).sum())).lower(args)
     assert jax.tree.map(np.shape, lowered.out_info[1]) == jax.tree.map(np.shape, args)
+
+
+@for_each(lambda op: any("b" not in op.axes(name) for name in op.args) or op.name == "embed")
+def test_a_reduced_operand_gets_an_unreduced_gradient(op):
+    devices, specs = mesh("Explicit", data=2), _specs(op, b="data")
+    shared = [name for name in op.args if "b" not in op.axes(name) or op.name == "embed"]
+    with jax.set_mesh(devices):
+        args = _place(op.inputs(), devices, specs | dict.fromkeys(shared, P()))
+        args |= {name: jax.reshard(args[name], P(reduced={"data"})) for name in shared}
+        y, grads = run(op, args)
+        assert all(jax.typeof(grads[name]).sharding.spec.unreduced for name in shared)
+        grads |= {name: jax.reshard(grads[name], P()) for name in shared}
+    close((y, grads), op.expected, *LOOSE)

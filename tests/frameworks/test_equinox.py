@@ -124,3 +124,22 @@ def test_a_model_converts_with_its_optimiser_state():
     model, optimizer = eqx.nn.LayerNorm(3), optax.adam(0.1)
     model, state = jaxops.equinox.convert((model, optimizer.init(model)))
     close(optimizer.update(model, state)[0].weight, [-0.1] * 3, 1e-4)
+
+
+def test_convert_warns_of_a_norm_of_the_users_own(recwarn):
+    class Normal(eqx.Module):
+        norm: eqx.Module
+
+    class RMSNorm(eqx.Module):
+        scale: float = 1.0
+
+    jaxops.equinox.convert(Normal(eqx.nn.LayerNorm(2)))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="leaves your own RMSNorm alone"):
+        jaxops.equinox.convert([eqx.nn.LayerNorm(2), Normal(RMSNorm())])
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_complex_input_is_refused(name):
+    with pytest.raises(TypeError, match="`x` must be an array of real numbers"):
+        getattr(jaxops.equinox, name)(2)(jnp.array([1j, 2]))

@@ -71,6 +71,9 @@ def test_values_gradients_and_state(rng, name, options, features, call):
     [
         ("BatchNorm", {"axis": (1, 3), "use_running_average": False}),
         ("BatchNorm", {"axis": (1, 3), "use_running_average": True}),
+        ("BatchNorm", {"axis": (), "use_running_average": False}),
+        ("BatchNorm", {"axis": np.array([1, 3]), "use_running_average": False}),
+        ("LayerNorm", {"reduction_axes": np.array([1, 3]), "feature_axes": ()}),
         ("GroupNorm", {"num_groups": 2, "reduction_axes": (0, 3)}),
     ],
 )
@@ -154,3 +157,38 @@ def test_an_embedding_in_bfloat16_counts_every_use():
 def test_an_option_that_cannot_be_honoured_is_named(name, option, value):
     with pytest.raises(ValueError, match=f"^{name}: .*`{option}`"):
         getattr(jaxops.linen, name)(**{option: value}).init(KEY, jnp.ones(SHAPE))
+
+
+def test_running_statistics_that_were_cast_to_bfloat16_still_converge(rng):
+    x = np.float32(rng.normal(3.42, 1, (64, 1)))
+
+    def trained(layer):
+        variables = jax.tree.map(jnp.bfloat16, layer.init(KEY, x))
+        step = jax.jit(lambda v: v | layer.apply(v, x, mutable="batch_stats")[1])
+        for _ in range(1000):
+            variables = step(variables)
+        return variables["batch_stats"]
+
+    ours, theirs = map(trained, _both("BatchNorm", False))
+    close(ours, theirs, 1e-4)
+    close(ours["mean"], x.mean(0), 1e-3)
+
+
+@pytest.mark.parametrize("call", [{}, {"mask": MASK}])
+def test_the_new_batch_statistics_have_a_gradient(rng, call):
+    def gradients(layer):
+        def new(x):
+            stats = layer.apply(variables, x, **call, mutable="batch_stats")[1]["batch_stats"]
+            return stats["mean"] + stats["var"] ** 2
+
+        return jax.jit(lambda: pull(new, x))()
+
+    layers, x = _both("BatchNorm", False, momentum=0.5), data(rng)
+    variables = layers[1].init(KEY, x)
+    close(*map(gradients, layers), 1e-4, 1e-6)
+
+
+def test_integers_are_not_rounded_to_the_dtype_of_the_result():
+    layer = jaxops.linen.LayerNorm(dtype=jnp.bfloat16)
+    y, _ = layer.init_with_output(KEY, jnp.array([1000, 1001, 1002]))
+    close(y, np.array([-1, 0, 1]) * 1.5**0.5, 4e-3)

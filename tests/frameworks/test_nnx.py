@@ -148,13 +148,11 @@ def test_sharding_annotations(kind):
         "table": {"out_sharding": ("data", "model")},
         "scale": {"out_sharding": ("model",)},
     }
-    ids, options = jnp.array([0, 7, 3, 3]), {}
+    ids, options = jnp.array([0, 7, 3, 3]), {"out_sharding": P("data", "model")}
     expected = Model(nnx.Rngs(0))(ids)
     with jax.set_mesh(mesh(kind, data=2, model=2)):
         model = jaxops.nnx.convert(Model(nnx.Rngs(0), **annotations))
         assert model.embed.embedding[...].sharding.spec == P("data", "model")
-        if kind == "Explicit":
-            options = {"out_sharding": P("data", "model")}
         close(
             nnx.jit(lambda model: model(jnp.array([0, 7, 3, 3]), **options))(model), expected, 1e-4
         )
@@ -180,3 +178,17 @@ def test_what_cannot_be_honoured_is_refused_or_left_alone():
 def test_a_model_of_another_framework_is_refused():
     with pytest.raises(TypeError, match=r"^jaxops.nnx.convert: `model` must be or hold"):
         jaxops.nnx.convert(jaxops.linen.LayerNorm())
+
+
+def test_convert_warns_of_a_norm_of_the_users_own():
+    class GemmaRMSNorm(nnx.Module):
+        pass
+
+    class PreNorm(nnx.Module):
+        def __init__(self):
+            self.norm = nnx.LayerNorm(2, rngs=nnx.Rngs(0))
+
+    with pytest.warns(UserWarning, match="leaves your own GemmaRMSNorm alone"):
+        jaxops.nnx.convert(nnx.Sequential(PreNorm(), GemmaRMSNorm()))
+    with pytest.warns(UserWarning, match="changes nothing"):
+        jaxops.nnx.convert(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))

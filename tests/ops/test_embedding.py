@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, nan, normal, run
+from tests.helpers import close, equal, mesh, nan, normal, on_cpu, run, temporaries
 
 
 def test_a_row_that_is_looked_up_often(half):
@@ -37,3 +37,27 @@ def test_an_id_out_of_range(wrong):
 def test_bad_input(table, ids, name):
     with pytest.raises((TypeError, ValueError), match=f"^embed: `{name}` must"):
         jaxops.embed(table, ids)
+
+
+def test_decoding_takes_no_copy_of_the_table():
+    def decode(table, first):
+        def step(token, _):
+            row = jaxops.embed(table, token)
+            return row.argmax(), row
+
+        return jax.lax.scan(step, first, length=8)[1]
+
+    table = jax.ShapeDtypeStruct((4096, 256), jnp.bfloat16)
+    text = jax.jit(decode).lower(table, 0).as_text()
+    assert "4096x256xbf16" in text
+    assert "4096x256xf32" not in text
+    assert on_cpu() or temporaries(decode, table, 0) < table.size
+
+
+def test_ids_and_features_that_share_an_axis_of_the_mesh(rng):
+    table, ids = normal(rng, 5, 4), np.array([4, 0, 0, 2])
+    expected = run(lambda table: table[ids], table)
+    with jax.set_mesh(mesh("Explicit", data=2, fsdp=2)):
+        split = jax.device_put(ids, jax.P(("data", "fsdp")))
+        found = run(lambda x: jaxops.embed(x, split), jax.device_put(table, jax.P(None, "fsdp")))
+    close(found, expected)

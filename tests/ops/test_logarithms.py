@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -32,3 +34,27 @@ def test_a_negative_base_with_a_plain_exponent_raises_no_alarm():
 
 def test_log_cosh_near_zero_and_far_from_it():
     close(run(jaxops.log_cosh, [-3e-5, 3e38], g=1), ([4.5e-10, 3e38], [-3e-5, 1]), 1e-6, 0)
+
+
+def _derivative(fun, *argnums):
+    for argnum in argnums:
+        fun = jax.grad(fun, argnum)
+    return jax.jit(fun)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_the_limits_of_a_power_hold_at_every_order(order):
+    by_x = _derivative(jaxops.power, *[0] * order)
+    for x, y in ((0.5, inf), (2.0, -inf), (inf, -1.0)):
+        equal(by_x(x, y), 0)
+        equal(_derivative(jaxops.power, *[1] * order)(x, y), 0)
+    for y in range(5):  # x**y is a polynomial
+        equal(by_x(0.0, float(y)), math.factorial(y) * (y == order))
+    equal(jax.hessian(jaxops.power)(0.0, 1.0), 0)
+    equal(_derivative(jaxops.power, 1, *[0] * order)(0.0, 5.0), 0)
+
+
+def test_a_gradient_that_no_one_asked_for_does_not_alarm_debug_nans():
+    with jax.debug_nans(True):
+        found = jax.grad(lambda x: jaxops.power(x, jnp.array([2.0, 3.0])).sum())(-1.0)
+        equal((found, jax.grad(lambda x: jaxops.xlogy(0, x))(-1.0)), (1, 0))

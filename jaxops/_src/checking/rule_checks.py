@@ -1,18 +1,18 @@
 """The checks of `jaxops.testing.check_rule`. Each raises an `AssertionError` or returns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._src.checking.differences import central_difference, power_of_two
 from jaxops._src.checking.ulp import Floats, as_float64
 
 Arrays = list[Any]
 _SAMPLES = 64  # entries of each argument that get a finite difference
-_STEP = 1e-6
 
 
 class Subject:
@@ -82,8 +82,29 @@ def _tolerance(*arrays: Any) -> float:
     return max(1e-6, 4 * eps, min(eps**0.5, 3e-4))
 
 
-def _step(x: Floats) -> Floats:
-    return _STEP * np.where(x == 0, 1, np.abs(x))
+def _flat(arrays: Arrays) -> Floats:
+    return np.concatenate([as_float64(x).ravel() for x in arrays])
+
+
+def _slope(fun: Any, args: Arrays, g: Floats, k: int, i: int) -> tuple[float, float]:
+    """By entry `i` of argument `k`, under the cotangent; and its error. NaN if there is none."""
+    size = float(power_of_two(args[k].flat[i]))
+    scale = max(size, 1.0)
+
+    def moved(t: float) -> Floats:
+        x = args[k].copy()
+        x.flat[i] += t * scale
+        return _flat(fun([*args[:k], x, *args[k + 1 :]]))
+
+    found, value = (
+        central_difference(moved, max(min(size, 1) / scale, 2.0**-16 * size / scale)),
+        moved(0),
+    )
+    changes = (found.slope != 0) & np.isfinite(value)
+    if not changes.any():  # by less than its rounding, if at all
+        rounding = np.abs(g * found.rounding)[np.isfinite(value)].max(initial=0)
+        return np.nan if np.isnan(value).any() else 0, rounding / scale
+    return (g * found.slope)[changes].sum() / scale, np.abs(g * found.error)[changes].sum() / scale
 
 
 def _differences(fun: Any, args: Arrays, g: Arrays) -> Iterator[tuple[Floats, Floats]]:
@@ -95,20 +116,7 @@ def _differences(fun: Any, args: Arrays, g: Arrays) -> Iterator[tuple[Floats, Fl
     for k, x in enumerate(args):
         slopes, noise = np.full(x.shape, np.nan), np.zeros(x.shape)
         for i in np.random.default_rng(0).permutation(x.size)[:_SAMPLES]:
-            h, ends = _step(x.flat[i]), []
-            for sign in (1, -1):
-                moved = x.copy()
-                moved.flat[i] += sign * h
-                ends.append(map(as_float64, fun([*args[:k], moved, *args[k + 1 :]])))
-            change = rounding = 0.0
-            undefined = False
-            for weight, up, down in zip(g, *ends, strict=True):
-                differs = (up != down) & ~(np.isnan(up) & np.isnan(down))
-                undefined |= bool(np.isnan(up).any())
-                change += np.sum(weight * (up - down), where=differs)
-                rounding += np.sum(np.abs(weight * up), where=differs)
-            if change or not undefined:
-                slopes.flat[i], noise.flat[i] = change / (2 * h), 1e-15 * rounding / h
+            slopes.flat[i], noise.flat[i] = _slope(fun, args, _flat(g), k, i)
         yield np.where(np.isfinite(slopes), slopes, np.nan), noise
 
 
@@ -216,18 +224,20 @@ def second_derivative(s: Subject) -> None:
         if any(y.dtype != np.float64 for y in jax.eval_shape(s.op, s.wide)):
             raise AssertionError("finite differences need float64 results")
         v = [
-            np.asarray(a * _step(x) / _STEP)
-            for a, x in zip(_uneven(s.args, 2), s.wide, strict=True)
+            np.asarray(a * power_of_two(x)) for a, x in zip(_uneven(s.args, 2), s.wide, strict=True)
         ]
         first = jax.jit(slopes)
-        ends = [first([x + h * a for x, a in zip(s.wide, v, strict=True)]) for h in (_STEP, -_STEP)]
-        for mode, found in zip(("reverse", "forward"), both(s.wide, v), strict=True):
-            for name, a, up, down in zip(
-                s.names, found, *jax.tree.map(as_float64, ends), strict=True
-            ):
-                noise = 1e-14 * np.abs(up[np.isfinite(up)]).max(initial=0) / _STEP
+
+        @cache
+        def moved(t: float) -> Arrays:
+            return list(map(as_float64, first([x + t * a for x, a in zip(s.wide, v, strict=True)])))
+
+        for k, (name, *found) in enumerate(zip(s.names, *both(s.wide, v), strict=True)):
+            largest = np.abs(moved(0)[k][np.isfinite(moved(0)[k])]).max(initial=0)
+            truth = central_difference(partial(lambda k, t: moved(t)[k], k), 2.0**-16, 8 * largest)
+            for mode, a in zip(("reverse", "forward"), found, strict=True):
                 what = f"in {mode} mode, the derivative of the gradient by {name}"
-                _compare(what, a, (up - down) / (2 * _STEP), 4e-6, noise)
+                _compare(what, a, truth.slope, 4e-6, truth.error)
 
 
 CHECKS = {

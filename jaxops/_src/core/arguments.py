@@ -192,11 +192,17 @@ def one_axis(op: str, name: str, axis: Any, ndim: int, expected: str = "a static
     return index % ndim
 
 
+def several(axis: Any) -> Sequence[Any]:
+    """One axis, or a sequence or an array of them, as a sequence."""
+    many = isinstance(axis, tuple | list | range) or getattr(axis, "ndim", 0) == 1
+    return tuple(axis) if many else (axis,)
+
+
 def axes(op: str, axis: Any, ndim: int) -> Axes:
     """The sorted axes that `axis=` names; `None` names all."""
     if axis is None:
         return tuple(range(ndim))
-    given = axis if isinstance(axis, tuple | list | range) else (axis,)
+    given = several(axis)
     expected = "None, a static integer or a tuple of them"
     found = sorted(one_axis(op, "axis", each, ndim, expected) for each in given)
     if len(set(found)) < len(found):

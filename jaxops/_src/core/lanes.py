@@ -1,6 +1,7 @@
 """What an op can learn about an enclosing `vmap`. Each answer is the same in all lanes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,24 @@ def max_over_lanes(count: Array) -> Array:
 @max_over_lanes.def_vmap
 def _(size: int, mapped: Any, counts: Array) -> tuple[Array, bool]:
     return max_over_lanes(counts.max(0, initial=counts.dtype.type(0))), False
+
+
+def pooled_if_shared(pool: Callable[..., Array], a: Array, b: Array) -> tuple[Array, Array]:
+    """Statistics of two operands. If the lanes share one, they pool those of the other.
+
+    What is computed from the shared operand and from both statistics is then shared too.
+    """
+    both = custom_vmap(lambda a, b: (a, b))
+
+    @both.def_vmap
+    def _(size: int, mapped: Any, *stats: Array) -> Any:
+        if all(mapped) or size == 0:
+            return both(*stats), tuple(mapped)
+        return both(*(pool(x, 0) if m else x for x, m in zip(stats, mapped, strict=True))), (
+            False,
+        ) * 2
+
+    return both(a, b)
 
 
 @custom_vmap

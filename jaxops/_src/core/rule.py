@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core.arrays import false_like, one_or_nan, sum_to_shape
+from jaxops._src.core.arrays import false_like, sum_to_shape
 from jaxops._src.core.dtypes import is_float
-from jaxops._src.core.selective import Live, selective_vjp
-from jaxops._src.core.sharding import shard_like, vary_together
+from jaxops._src.core.selective import Live, plain_vjp, selective_vjp
+from jaxops._src.core.sharding import plainly_sharded, shard_like, vary_together
 
 Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[..., Sequence[Any]]
@@ -120,7 +120,7 @@ def differentiable(
     reads_all: bool = False,
     selective: bool = False,
     cached: bool = True,
-    unproven: tuple[str, Backward] | None = None,
+    transposes: Callable[..., bool] | None = None,
 ) -> Callable[..., Any]:
     """Builds an op from its rule. Keywords go to both functions, as in `compiled`.
 
@@ -138,15 +138,18 @@ def differentiable(
             derivatives may ask for others than `forward` was told, so `backward` gets
             `foreseen=` too.
         cached: Whether the op is jitted. One whose options are new in each call should not be.
-        unproven: For a rule that may not be linear in `g`: its name, and a form of it without
-            guards, which JAX can transpose if it is.
+        transposes: For a rule that may not be linear in `g`. It is called as `backward` is, after a
+            flag for forward mode, and says whether it is. If not, second derivatives follow the
+            formula of `y`.
     """
 
     def op(*args: Any, **options: Any) -> Any:
         selectors = _take_selectors(options)
         no_gradients = dict.fromkeys(selectors)  # a closure over the arrays would leak them
         structure: Any  # jaxlib's PyTreeDef has no annotations
-        inputs, structure = jax.tree.flatten((args, selectors), lambda x: x is None)
+        inputs, structure = jax.tree.flatten(
+            (plainly_sharded(args), selectors), lambda x: x is None
+        )
 
         def call(fun: Callable[..., Any], inputs: Sequence[Any], *first: Any, **hints: Any) -> Any:
             args, selectors = structure.unflatten(_arrays(inputs))
@@ -159,42 +162,36 @@ def differentiable(
 
         def value(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
             y, saved = call(forward, inputs, learned=learned(live))
-            if reads_all:
+            if reads_all or (not transposes and sum(x is not None for x in inputs) == 1):
                 return y, saved
             if has_aux:
-                return (_mapped_with(inputs, y[0]), y[1]), saved
-            return _mapped_with(inputs, y), saved
+                return (mapped_with(inputs, y[0]), y[1]), saved
+            return mapped_with(inputs, y), saved
 
         def cotangents(
-            g: Any, saved: Any, inputs: Sequence[Any], live: Live = (), foreseen: bool = True
+            g: Any, saved: Any, inputs: Sequence[Any], live: Live, foreseen: bool = True
         ) -> tuple[Array | None, ...]:
-            hints = {"learned": learned(live), "foreseen": foreseen}
-            raw = _as_one_step(call, backward, inputs, g[0] if has_aux else g, saved, **hints)
-            raw = structure.flatten_up_to((tuple(raw), no_gradients))
-            return tuple(map(_fit, raw, _arrays(inputs)))
+            def asked_for() -> list[Array | None]:  # a NaN in the others must raise no alarm
+                hints = {"learned": learned(live), "foreseen": foreseen}
+                raw = call(backward, inputs, g[0] if has_aux else g, saved, **hints)
+                raw = structure.flatten_up_to((tuple(raw), no_gradients))
+                return [x if i in live else None for i, x in enumerate(raw)]
 
-        def unguarded(rule: Backward, g: Any, saved: Any, inputs: Sequence[Any]) -> Any:
-            return call(rule, inputs, g, saved)
+            return tuple(map(_fit, _as_one_step(asked_for), _arrays(inputs)))
 
-        doubt = unproven and (unproven[0], functools.partial(unguarded, unproven[1]))
-        y = _custom_derivatives(value, cotangents, selective, doubt)(*vary_together(inputs))
+        def linear(in_forward_mode: bool, g: Any, saved: Any, inputs: Sequence[Any]) -> bool:
+            return not transposes or call(
+                functools.partial(transposes, in_forward_mode), inputs, g, saved
+            )
+
+        y = _custom_derivatives(value, cotangents, selective, linear)(*vary_together(inputs))
         return (y[0], lax.stop_gradient(y[1])) if has_aux else y
 
     return compiled(op) if cached else op
 
 
-def _transposes(fun: Callable[[Any], Any], g: Any) -> bool:
-    """Whether JAX can transpose `fun`. It has no one error for what it cannot."""
-    results = jax.eval_shape(fun, g)
-    try:
-        jax.eval_shape(jax.linear_transpose(fun, g), results)
-    except (AssertionError, NotImplementedError, TypeError, ValueError):
-        return False
-    return True
-
-
 def _custom_derivatives(
-    value: Forward, cotangents: Backward, selective: bool, unproven: tuple[str, Backward] | None
+    value: Forward, cotangents: Backward, selective: bool, linear: Callable[..., bool]
 ) -> Callable[..., Any]:
     """A `custom_vjp` whose forward pass is a `custom_jvp`, the transpose of the same rule."""
     in_forward_mode = _forward_mode.value
@@ -206,13 +203,8 @@ def _custom_derivatives(
     @functools.partial(follow_rule.defjvp, symbolic_zeros=True)
     def _(told: Live, primals: Any, tangents: Any) -> tuple[Any, Any]:
         (y, saved, inputs), (dy, _, dinputs) = primals, tangents
-        if unproven and not _transposes(lambda g: unproven[1](g, saved, inputs), y):
-            if in_forward_mode:
-                raise TypeError(
-                    f"{unproven[0]}: `backward` must be linear in its cotangent for forward mode, "
-                    "which transposes it; differentiate in reverse mode, outside `forward_mode`"
-                )
-            return follow_rule(told, *primals), dy  # second derivatives follow the formula
+        if not linear(in_forward_mode, y, saved, inputs):
+            return follow_rule(told, *primals), dy
         # Only live tangents: the infinite slope of a constant must not meet a zero.
         live = [i for i, t in enumerate(dinputs) if not isinstance(t, SymbolicZero | None)]
         live = [i for i in live if is_float(inputs[i])]
@@ -222,30 +214,18 @@ def _custom_derivatives(
             return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in live]
 
         dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in live])[0]
-        if unproven:  # the transpose would drop what a rule adds to its cotangent
-            at_zero = pull_back(jax.tree.map(jnp.zeros_like, y))
-            adds = functools.reduce(operator.or_, (c.any() for c in at_zero), False)
-            dy = jax.tree.map(lambda t: t * one_or_nan(jnp.logical_not(adds), t), dy)
         return follow_rule(told, *primals), dy
 
     def followed(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
         y, saved = value(inputs, live)
         return follow_rule(live, y, saved, inputs), saved
 
-    def run(*inputs: Any) -> tuple[Any, Any]:
-        y, saved = followed(inputs, ())
-        return y, (saved, inputs)
-
     if in_forward_mode:
-        return lambda *inputs: run(*inputs)[0]
-    if selective:
-        return selective_vjp(value, followed, cotangents)
-    reverse = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
-    reverse.defvjp(run, lambda kept, g: tuple(cotangents(g, *kept)))
-    return reverse
+        return lambda *inputs: followed(inputs, ())[0]
+    return (selective_vjp if selective else plain_vjp)(value, followed, cotangents)
 
 
-def _mapped_with(inputs: Sequence[Array | None], y: Any) -> Any:
+def mapped_with(inputs: Sequence[Array | None], y: Any) -> Any:
     """The same outputs, each of which `vmap` maps as soon as it maps one of the inputs.
 
     The lanes would share an output that ignores the mapped input. Its cotangent would be their
@@ -253,9 +233,7 @@ def _mapped_with(inputs: Sequence[Array | None], y: Any) -> Any:
     depend on an empty slice of each input, which the compiler removes.
     """
     arrays = [jnp.asarray(x) for x in inputs if x is not None]
-    if len(arrays) < 2:
-        return y
-    never = functools.reduce(operator.or_, map(false_like, arrays))
+    never = functools.reduce(operator.or_, map(false_like, arrays), jnp.zeros((), bool))
     return jax.tree.map(lambda x: lax.select(never, x, x), y)
 
 
@@ -263,11 +241,7 @@ def _fit(cotangent: Array | None, arg: Array | None) -> Array | None:
     """Gives a cotangent the shape, dtype and sharding of its argument."""
     if cotangent is None or arg is None or not is_float(arg):
         return None
-    cotangent = sum_to_shape(cotangent, arg.shape)
-    if arg.dtype == jnp.bfloat16 and sum(size != 1 for size in arg.shape) == 1:
-        # This rounds as the cast does. XLA:TPU gives a sum between two casts a pass of its own.
-        cotangent = lax.reduce_precision(cotangent, 8, 7)
-    return shard_like(cotangent.astype(arg.dtype), arg)
+    return shard_like(sum_to_shape(cotangent, arg.shape).astype(arg.dtype), arg)
 
 
 @jax.custom_jvp

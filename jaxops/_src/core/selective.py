@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import is_float
 
@@ -51,6 +52,36 @@ def _differentiated_as(fun: _Value, twin: _Value, live: Live) -> Callable[..., t
     return joined
 
 
+def _live(flags: Sequence[Array]) -> Live:
+    return tuple(i for i, flag in enumerate(flags) if flag.shape[1])
+
+
+def _unmarked(marked: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+    """The inputs of a forward rule, and a flag for each: whether it is differentiated."""
+    flags = (x is not None and x.perturbed and is_float(x.value) for x in marked)
+    return [x and x.value for x in marked], [jnp.zeros((0, int(flag)), bool) for flag in flags]
+
+
+def plain_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> Any:
+    """As `selective_vjp`, but only `backward` learns what is differentiated, and `g` is whole."""
+
+    def forward(*marked: Any) -> tuple[Any, Any]:
+        inputs, flags = _unmarked(marked)
+        y, saved = followed(inputs, ())
+        return y, (saved, inputs, flags)
+
+    def pull_back(kept: Any, g: Any) -> Any:
+        saved, inputs, flags = kept
+        g = jax.tree.map(
+            lambda x: ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x, g
+        )
+        return backward(g, saved, inputs, _live(flags))
+
+    op = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
+    op.defvjp(forward, pull_back, symbolic_zeros=True)
+    return op
+
+
 def selective_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> Any:
     """The op, as a function of its flattened inputs.
 
@@ -63,17 +94,14 @@ def selective_vjp(value: _Value, followed: _Value, backward: Callable[..., Any])
     """
 
     def forward(*marked: Any) -> tuple[Any, Any]:
-        inputs = [x and x.value for x in marked]
-        flags = [x is not None and x.perturbed and is_float(x.value) for x in marked]
-        live = tuple(i for i, flag in enumerate(flags) if flag)
-        y, saved = _differentiated_as(value, followed, live)(*inputs)
-        return y, (_packed(saved), inputs, [jnp.zeros((0, int(flag)), bool) for flag in flags])
+        inputs, flags = _unmarked(marked)
+        y, saved = _differentiated_as(value, followed, _live(flags))(*inputs)
+        return y, (_packed(saved), inputs, flags)
 
     def pull_back(kept: Any, g: Any) -> Any:
         saved, inputs, flags = kept
         g = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, g)
-        live = tuple(i for i, flag in enumerate(flags) if flag.shape[1])
-        return backward(g, _unpacked(saved), inputs, live)
+        return backward(g, _unpacked(saved), inputs, _live(flags))
 
     op = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
     op.defvjp(forward, pull_back, symbolic_zeros=True)

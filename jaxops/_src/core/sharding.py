@@ -67,6 +67,28 @@ def shard_like(x: Array, model: Array) -> Array:
     return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*layout(model))))
 
 
+def plainly_sharded(tree: Any) -> Any:
+    """The arrays, of which none is `reduced`. JAX gives such a one its `unreduced` gradient."""
+
+    def plain(x: Any) -> Any:
+        sharding = jax.typeof(x).sharding
+        spec = sharding.spec.update(reduced=frozenset())
+        return jax.reshard(x, sharding.update(spec=spec)) if sharding.spec.reduced else x
+
+    return jax.tree.map(plain, tree)
+
+
+def _each_axis_once(entries: Sequence[Any]) -> list[Any]:
+    """A mesh axis can split only one axis of an array: the first that asks for it."""
+    used: list[Any] = [None]
+    found = []
+    for entry in entries:
+        names = [x for x in (entry if isinstance(entry, tuple) else [entry]) if x not in used]
+        used += names
+        found.append(tuple(names) or None)
+    return found
+
+
 def sum_across(x: Array, axis_name: AxisName) -> Array:
     """Sums over a named axis, if there is one."""
     return x if axis_name is None else lax.psum(x, axis_name)
@@ -85,10 +107,11 @@ def auto_partitioned(
 
     Loops that slice and contract their operands have no one right explicit sharding.
     """
+    args = plainly_sharded(args)
     split = [x for x in jax.tree.leaves(args) if is_split(x)]
     if not split:
         return fun(*args)
     mesh = jax.typeof(split[0]).sharding.mesh
-    sharding = NamedSharding(mesh, PartitionSpec(*out_layout))
+    sharding = NamedSharding(mesh, PartitionSpec(*_each_axis_once(out_layout)))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=sharding)(*args)

@@ -3,16 +3,18 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core.arrays import Axes, other_axes
-from jaxops._src.core.dtypes import float_type
+from jaxops._src.core.arrays import Axes, along, other_axes
+from jaxops._src.core.dtypes import float_type, is_float, widen
+from jaxops._src.numerics.slices import Slices
 from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.layers import batch_norm as batch
-from jaxops._src.ops.layers.channels import Layout, by_channel, per_channel
-from jaxops._src.ops.layers.layer_norm import Vectors, by_vector
+from jaxops._src.ops.layers.channels import per_channel
+from jaxops._src.ops.layers.standardization import Groups, Statistics, standardized
 
 #: The options that have one possible value, and why.
 _FIXED = {
@@ -34,8 +36,7 @@ def check_options(layer: Any) -> None:
 def axes_of(layer: Any, option: str, x: Any) -> Axes:
     """The sorted axes of `x` that an option names."""
     given, op = getattr(layer, option), type(layer).__name__
-    given = given if isinstance(given, tuple | list | range) else (given,)
-    return tuple(sorted({check.one_axis(op, option, axis, jnp.ndim(x)) for axis in given}))
+    return tuple(sorted({check.one_axis(op, option, i, jnp.ndim(x)) for i in check.several(given)}))
 
 
 class _Call:
@@ -46,11 +47,17 @@ class _Call:
         self.op = op = type(layer).__name__
         x = jnp.asarray(check.real(op, "x", x))
         self.dtype = float_type(x, scale, bias) if layer.dtype is None else layer.dtype
+        x = x if is_float(x) else widen(x)  # integers must not be rounded to a narrow `dtype`
         self.x = x.astype(float_type(x, jnp.zeros((), self.dtype)))
         self.epsilon = check.scalar(op, "epsilon", layer.epsilon, 0)
         self.where = None
         if mask is not None:  # Flax takes numbers as flags
             self.where = check.fitting(op, "mask", mask, x.shape) != 0
+
+    def statistics(self, axes: Axes, axis_name: Any, **options: Any) -> Statistics:
+        """With Flax's rule that masked entries are normalised too."""
+        axis_name = check.named_axis(self.op, "axis_name", axis_name)
+        return Statistics(axes, axis_name=axis_name, everywhere=self.where is not None, **options)
 
 
 def vector_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, centered: bool) -> Array:
@@ -66,12 +73,11 @@ def vector_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, centere
             )
         return default if p is None else p.reshape(shape)
 
-    axes = axes_of(layer, "reduction_axes", x)
-    on = Vectors(
-        axes, centered, check.named_axis(call.op, "axis_name", layer.axis_name), mask is not None
+    on = call.statistics(axes_of(layer, "reduction_axes", x), layer.axis_name, centered=centered)
+    parameters = parameter("scale", scale, 1.0), parameter("bias", bias, 0.0), call.epsilon
+    y, _ = standardized(
+        call.x, *parameters, parameter_axes=(features,) * 2, where=call.where, on=on
     )
-    affine = parameter("scale", scale, 1.0), parameter("bias", bias, 0.0)
-    y = by_vector(call.x, *affine, call.epsilon, laid=(features,) * 2, where=call.where, on=on)
     return y.astype(call.dtype)
 
 
@@ -87,10 +93,35 @@ def group_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, groups: 
             f"{call.op}: `reduction_axes` must include the last axis, which holds the channels, "
             f"got {layer.reduction_axes}"
         )
-    axis_name = check.named_axis(call.op, "axis_name", layer.axis_name)
-    on = Layout(last, axes[:-1], groups, axis_name, mask is not None)
-    affine = per_channel(call.op, call.x.shape, "axis", last, scale=scale, bias=bias)
-    return by_channel(call.x, *affine, call.epsilon, where=call.where, on=on)[0].astype(call.dtype)
+    on = call.statistics(axes[:-1], layer.axis_name, groups=Groups(last, groups))
+    parameters = (
+        *per_channel(call.op, call.x.shape, "axis", last, scale=scale, bias=bias),
+        call.epsilon,
+    )
+    y, _ = standardized(call.x, *parameters, parameter_axes=((last,),) * 2, where=call.where, on=on)
+    return y.astype(call.dtype)
+
+
+@jax.custom_jvp
+def _with_derivative_of(value: Array, formula: Array) -> Array:
+    return value
+
+
+_with_derivative_of.defjvps(None, lambda tangent, *_: tangent)
+
+
+def _with_gradients(stats: list[Array], x: Array, where: Array | None, on: Statistics) -> Any:
+    """The statistics of a batch, which in Linen have a gradient. Only that runs these formulas."""
+    mean, variance, count = stats
+
+    def formulas(x: Array) -> tuple[Array, Array]:
+        channels = Slices(x, on.axes, where, axis_name=on.axis_name)
+        d = channels.mask(widen(x) - along(mean, other_axes(on.axes, x.ndim), x.ndim))
+        first, second = (channels.mean(power).squeeze(on.axes) for power in (d, d * d))
+        return first, second - first * first
+
+    found = jax.checkpoint(formulas, prevent_cse=False)(x)
+    return *map(_with_derivative_of, (mean, variance), found), count
 
 
 def batch_norm(
@@ -106,23 +137,29 @@ def batch_norm(
 ) -> tuple[Array, tuple[Array, Array]]:
     """`BatchNorm`, and its new running mean and variance."""
     call, features = _Call(layer, x, scale, bias, mask), axes_of(layer, "axis", x)
-    axis, together = features[0], range(features[0], features[0] + len(features))
+    axis = features[0] if features else 0
+    together = range(axis, axis + len(features))
     moved = jnp.moveaxis(call.x, features, together).shape
 
     def merge(x: Array) -> Array:
         """With the feature axes as one."""
         x = jnp.moveaxis(jnp.broadcast_to(x, call.x.shape), features, together)
-        return lax.collapse(x, together.start, together.stop)
+        return x.reshape(
+            *moved[:axis], math.prod(moved[axis : together.stop]), *moved[together.stop :]
+        )
 
     x, given = merge(call.x), {"scale": scale, "bias": bias, "mean": running[0], "var": running[1]}
     given = {name: p if p is None else p.ravel() for name, p in given.items()}
     scale, bias, mean, var = per_channel(call.op, x.shape, "axis", axis, **given)
     if training:
-        axis_name = check.named_axis(call.op, "axis_name", axis_name)
-        on = Layout(axis, other_axes((axis,), x.ndim), None, axis_name, mask is not None)
+        on = call.statistics(other_axes((axis,), x.ndim), axis_name)
         where = None if call.where is None else merge(call.where)
-        y, stats = by_channel(x, scale, bias, call.epsilon, where=where, on=on)
-        new = batch.update_running_stats(mean, var, stats, decay=layer.momentum)
+        y, stats = standardized(
+            x, scale, bias, call.epsilon, parameter_axes=((axis,),) * 2, where=where, on=on
+        )
+        stats = _with_gradients(stats, x, where, on)
+        # In half precision a step of the running statistics would round away.
+        new = batch.update_running_stats(widen(mean), widen(var), stats, decay=layer.momentum)
         running = new[0].reshape(running[0].shape), new[1].reshape(running[1].shape)
     else:
         options = {"epsilon": call.epsilon, "channel_axis": axis}

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.numerics import platform
+from jaxops._src.numerics.polynomials import polynomial
 
 #: Beyond this the gate is 0 or 1, in float64 too.
 _SATURATED = 40.0
@@ -55,10 +56,8 @@ def _tail_ratio(t: Array) -> Array:
     """`Φ(-t)·exp(t² / 2)`."""
     if t.dtype == jnp.float64:
         return jax.scipy.special.erfcx(t * math.sqrt(0.5)) / 2
-    r, series = 1 / (4 + t), jnp.full_like(t, _TAIL[0])
-    for coefficient in _TAIL[1:]:
-        series = series * ((4 - t) * r) + coefficient
-    return series * r
+    r = 1 / (4 + t)
+    return polynomial(_TAIL, (4 - t) * r) * r
 
 
 def normal_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:

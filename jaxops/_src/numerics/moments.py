@@ -10,7 +10,7 @@ from jaxops._src.core.arrays import Axes, is_static
 from jaxops._src.core.dtypes import widen
 from jaxops._src.core.sharding import is_split
 from jaxops._src.numerics import platform
-from jaxops._src.numerics.guarded import finite, safe_div, safe_sqrt
+from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.numerics.slices import Lazy, Operand, Slices
 
 _SHRINK = 2.0**-12  # so that the sum of a billion squares of 1e17 is finite
@@ -46,14 +46,13 @@ def find_center(slices: Slices) -> Center:
     sizes = [slices.x.shape[i] for i in slices.axes]
     whole = slices.where is None and slices.alone and not is_split(slices.x)
     if whole and is_static(*sizes) and all(sizes):
-        return platform.sum_by_sum(partial(_from_a_sample, slices), partial(_twice, slices))
+        return platform.fewest_passes(partial(_from_a_sample, slices), partial(_twice, slices))
     return _twice(slices)
 
 
 def _twice(slices: Slices) -> Center:
     """The plain mean, and the mean of what that leaves."""
-    # The clamp keeps XLA:GPU from fusing by rows, which would write `g·z` out for the columns.
-    pivot = lax.stop_gradient(finite(slices.mean(slices.x)))
+    pivot = lax.stop_gradient(platform.apart_from_rows(slices.mean(slices.x)))
     offset = slices.mean(Lazy(jnp.subtract, slices.x, pivot))
     # A constant slice lies a whole number of ulp from its pivot, which rounding restores.
     limits = jnp.finfo(offset.dtype)
@@ -105,7 +104,7 @@ def centered_sum(slices: Slices, g: Array, total: Array, d: Operand) -> Array:
     def one_sum() -> Array:
         return slices.sum(Lazy(jnp.subtract, g, slices.average(total)), d)
 
-    return platform.sum_by_sum(one_sum, plain) if slices.alone else plain()
+    return platform.fewest_passes(one_sum, plain) if slices.alone else plain()
 
 
 def inverse_spread(variance: Array, epsilon: Array) -> Array:

@@ -13,9 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._src.core.arrays import Axes
 from jaxops._src.core.dtypes import is_float
 from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.core.sharding import vary_together
+from jaxops._src.numerics.guarded import finite
+from jaxops._src.numerics.polynomials import polynomial
 
 T = TypeVar("T")
 _Unary = Callable[[Array], Array]
@@ -63,7 +66,7 @@ def shortcut(applies: Array, known: T, compute: Callable[[], T], plain: Callable
     return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=plain)
 
 
-def sum_by_sum(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
+def fewest_passes(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
     """One of two forms of a result: with the fewest sums, or with the fewest rounds of them.
 
     On XLA:CPU each sum is a pass over memory. Accelerators take sums that do not depend on each
@@ -96,6 +99,56 @@ def in_turn(step: Callable[[T], T], carry: T, index: Array | int) -> T:
     The index comes from `after`, and is not negative.
     """
     return lax.cond(index >= 0, step, _same, carry)
+
+
+def largest(x: Array, axes: Axes) -> Array:
+    """The maximum of widened data; -inf for an empty slice."""
+
+    def of(halved: bool) -> Array:
+        found = (0.5 * x if halved else x).max(axes, keepdims=True, initial=-jnp.inf)
+        return 2 * found if halved else found
+
+    # Unless halved, XLA:TPU takes the maximum before the cast, which is slower. XLA:CPU would
+    # write out an array of halves.
+    return tuned(of, cpu=False, plain=True)
+
+
+def rounded_as(parameter: Array, gradient: Array) -> Array:
+    """A vector's gradient, rounded as its cast will round it.
+
+    XLA:TPU would give a sum between two casts a pass of its own.
+    """
+    is_vector = sum(size != 1 for size in parameter.shape) == 1
+    narrow = is_vector and parameter.dtype == jnp.bfloat16
+    return lax.reduce_precision(gradient, 8, 7) if narrow else gradient
+
+
+def apart_from_rows(statistic: Array) -> Array:
+    """A statistic, with inf read as the largest number.
+
+    The clamp keeps XLA:GPU from fusing a norm by rows, which would write `g·z` out for the columns.
+    """
+    return finite(statistic)
+
+
+def anew(statistics: T, earlier: Array) -> T:
+    """The same statistics, which the compiler cannot tell from the result of an earlier pass.
+
+    XLA:GPU would write out the long formulas that two passes share, which is slower than repeating
+    them.
+    """
+    never = jnp.isnan(earlier) & jnp.isinf(earlier)
+    return jax.tree.map(lambda x: jnp.where(never, 0, x), statistics)
+
+
+def is_zero_or_one(p: Array) -> Array:
+    """Asked otherwise than in a backward rule, since XLA:TPU writes out a test that they share."""
+    return p * (1 - p) == 0
+
+
+def unshared(zero: Array) -> Array:
+    """A zero to fill an array with. XLA:GPU would share a plain one, and write it out twice."""
+    return -zero
 
 
 def rounded_and_summed(stored: Array, summed: Array) -> tuple[Array, Array]:
@@ -141,12 +194,9 @@ def _split(x: Array, lift: int = 0) -> tuple[Array, Array]:
     x = lax.select(x < lowest, jnp.full_like(x, lowest), x)
     n = lax.round(x * (1 / math.log(2)), lax.RoundingMethod.TO_NEAREST_EVEN)
     r = (x - n * _LOG2_HIGH) - n * _LOG2_LOW
-    series = r * _SERIES[0] + _SERIES[1]
-    for coefficient in _SERIES[2:]:
-        series = series * r + coefficient
     # Adding 2²³ leaves the biased exponent in the low bits of the float.
     bits = lax.bitcast_convert_type(n + (2.0**23 + 127 + lift), jnp.int32)
-    return lax.bitcast_convert_type(bits << 23, jnp.float32), r + r * r * series
+    return lax.bitcast_convert_type(bits << 23, jnp.float32), r + r * r * polynomial(_SERIES, r)
 
 
 def _exp(x: Array, lift: int = 0) -> Array:
@@ -167,9 +217,7 @@ def _expm1(x: Array) -> Array:
 def _log1p(x: Array) -> Array:
     # The series of 2·atanh(s) reaches float32 precision for s <= 1/3 in eight terms.
     s = x / (2 + x)
-    series = jnp.full_like(s, 1 / 15)
-    for n in (13, 11, 9, 7, 5, 3):
-        series = series * (s * s) + 1 / n
+    series = polynomial([1 / n for n in range(15, 1, -2)], s * s)
     return 2 * (s + s * (s * s * series))
 
 

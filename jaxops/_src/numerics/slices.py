@@ -88,14 +88,7 @@ class Slices:
         x = masked(
             platform.reread(lax.stop_gradient(self.x)).astype(self.dtype), self.where, -jnp.inf
         )
-
-        def largest(halved: bool) -> Array:
-            found = (0.5 * x if halved else x).max(self.axes, keepdims=True, initial=-jnp.inf)
-            return 2 * found if halved else found
-
-        # Unless halved, XLA:TPU takes the maximum before the cast, which is slower. XLA:CPU would
-        # write out an array of halves.
-        return max_across(platform.tuned(largest, cpu=False, plain=True), self.axis_name)
+        return max_across(platform.largest(x, self.axes), self.axis_name)
 
     @property
     def count(self) -> Array:

@@ -7,7 +7,7 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import guarded
-from jaxops._src.ops.elementwise import elementwise, entry_by_entry, spoil
+from jaxops._src.ops.elementwise import elementwise, entry_by_entry, nan_where_undefined
 
 
 def _sqrt_slope(x: Array) -> Array:
@@ -51,7 +51,7 @@ def safe_sqrt(x: ArrayLike) -> Array:
 
 
 def _maximum_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    g = spoil(g, jnp.maximum(a, b))
+    g = nan_where_undefined(g, jnp.maximum(a, b))
     return jnp.where(a <= b, 0, g), jnp.where(a > b, 0, g)
 
 
@@ -73,7 +73,7 @@ def maximum(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def _minimum_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    g = spoil(g, jnp.minimum(a, b))
+    g = nan_where_undefined(g, jnp.minimum(a, b))
     return jnp.where(a >= b, 0, g), jnp.where(a < b, 0, g)
 
 

@@ -63,6 +63,6 @@ def elementwise(value: Callable[..., Array], *slopes: Callable[..., Array]) -> C
     return entry_by_entry(value, backward, data=len(slopes))
 
 
-def spoil(g: Array, y: Array) -> Array:
+def nan_where_undefined(g: Array, y: Array) -> Array:
     """`g`, with NaN where the result is NaN. A rule that only selects would hide it."""
     return chain(g, jnp.where(jnp.isnan(y), y, 1))

@@ -28,17 +28,25 @@ def _checked_backward(g: Array, _: None, rows: Array, inside: Array) -> tuple[Ar
 _checked = differentiable(_checked_value, _checked_backward, reads_all=True)
 
 
+@jax.custom_jvp
+def _wide_rows(table: Array, ids: Array) -> Array:
+    """Only the rows are widened, but for the gradient the table is, so that it sums in float32."""
+    return widen(jnp.take(table, ids, 0, mode="clip"))
+
+
+_wide_rows.defjvps(lambda dtable, _, table, ids: jnp.take(widen(dtable), ids, 0, mode="clip"), None)
+
+
 @partial(jax.checkpoint, prevent_cse=False)  # keeps no rows
 def _look_up(table: Array, ids: Array) -> Array:
-    rows = jnp.take(widen(table), ids, 0, mode="clip")
+    rows = _wide_rows(table, ids)
     inside = lax.expand_dims((ids >= 0) & (ids < table.shape[0]), range(ids.ndim, rows.ndim))
     return _checked(rows, inside).astype(float_type(table))
 
 
 @compiled
 def _embed(table: Array, ids: Array) -> Array:
-    features = [None if axis in layout(ids) else axis for axis in layout(table)[1:]]
-    return auto_partitioned(_look_up, (table, ids), [*layout(ids), *features])
+    return auto_partitioned(_look_up, (table, ids), [*layout(ids), *layout(table)[1:]])
 
 
 @public

@@ -1,7 +1,10 @@
 """Logarithms and powers, whose slopes are infinite at the edge of their domain."""
 
 import math
+from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,6 +13,7 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_mul
+from jaxops._src.numerics.polynomials import polynomial
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
@@ -40,24 +44,40 @@ def log(x: ArrayLike) -> Array:
     return _log(check.real("log", "x", x))
 
 
-def _power_value(x: Array, y: Array, *, fixed: bool) -> Array:
-    return x**y
+def _zero_cancels(a: Array, b: Array) -> Array:
+    """The product, in which a zero on either side cancels an inf."""
+    return safe_mul(jnp.where((b == 0) & jnp.isinf(a), 0, a), b)
 
 
-def _power_backward(g: Array, x: Array, y: Array, *, fixed: bool) -> tuple[Array, Array | None]:
-    edge = (x == 0) | jnp.isinf(x)
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _term(c: Array, x: Array, y: Array, n: int, k: int) -> Array:
+    """`c·x**(y - n)·log(x)**k`, with its limits. Every derivative of a power is a sum of these."""
     # Below 1/2, `y - 1` would round, and the logarithm of `x` would multiply that error.
-    divide = (y < 0.5) & ~edge
-    p = x ** jnp.where(divide, y, y - 1)
-    dx = chain(g, safe_mul(y, p) / jnp.where(divide, x, 1))
-    if fixed:
-        return dx, None
-    limit = jnp.where((x == 0) | (y < 0), 0, jnp.abs(x + y))
-    value = jnp.where(edge, limit, p * jnp.where(divide | edge, 1, x))
-    return dx, chain(g, safe_mul(value, jnp.log(jnp.where(x == 0, 1, x))))
+    divide = (n == 1) & (y < 0.5) & (x != 0) & ~jnp.isinf(x)
+    found = _zero_cancels(c, x ** jnp.where(divide, y, y - n)) / jnp.where(divide, x, 1)
+    return _zero_cancels(found, jnp.log(x) ** k) if k else found
 
 
-_power = entry_by_entry(_power_value, _power_backward, data=2)
+@partial(_term.defjvp, symbolic_zeros=True)
+def _(n: int, k: int, primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    c, x, y = primals
+
+    def by_x() -> Array:
+        of_power = _term(_zero_cancels(c, y - n), x, y, n + 1, k)
+        return of_power + _term(c * k, x, y, n + 1, k - 1) if k else of_power
+
+    slopes = lambda: _term(jnp.ones_like(c), x, y, n, k), by_x, lambda: _term(c, x, y, n, k + 1)
+    parts = (t * f() for t, f in zip(tangents, slopes, strict=True) if isinstance(t, Array))
+    value = _term(c, x, y, n, k)
+    return value, sum(parts, jnp.zeros_like(value))
+
+
+def _power_backward(g: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    by_y = _term(jnp.where(x == 0, 0, jnp.ones_like(x)), x, y, 0, 1)
+    return chain(g, _term(y, x, y, 1, 0)), chain(g, by_y)
+
+
+_power = entry_by_entry(jnp.power, _power_backward, data=2)
 
 
 @public
@@ -77,8 +97,7 @@ def power(x: ArrayLike, y: ArrayLike) -> Array:
         >>> print(jax.grad(guarded)(jnp.array([-1.0, 0.0, 4.0])))
         [0.   0.   0.25]
     """
-    x, y, _ = check.pair("power", x, y, ("x", "y"))
-    return _power(x, y, fixed=isinstance(y, float))  # or an unused NaN would alarm `debug_nans`
+    return _power(*check.pair("power", x, y, ("x", "y"))[:2])
 
 
 def _xlogy_value(x: Array, y: Array) -> Array:
@@ -112,9 +131,9 @@ def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
 def _log_cosh_value(x: Array) -> Array:
     size = jnp.abs(x)
     near = size < 1.25  # where cosh(x) - 1 < 1, and comes from its series
-    square, series = jnp.square(jnp.where(near, x, 0)), jnp.zeros_like(x)
-    for n in range(3 * x.dtype.itemsize, 0, -2):
-        series = (series + 1 / math.factorial(n)) * square
+    square = jnp.square(jnp.where(near, x, 0))
+    coefficients = [1 / math.factorial(n) for n in range(3 * x.dtype.itemsize, 0, -2)]
+    series = polynomial(coefficients, square) * square
     small = jnp.where(near, series, platform.exp_nonpositive(-2 * size))
     return platform.log1p(small) + jnp.where(near, 0, size - math.log(2))
 

@@ -12,6 +12,7 @@ from tests.helpers import (
     close,
     equal,
     f64,
+    mesh,
     normal,
     on_cpu,
     pull,
@@ -205,3 +206,29 @@ def test_batches_of_queries_do_not_copy_the_set_that_they_share():
         return temporaries(partial(pull, jaxops.cdist), *shapes)
 
     assert needed(256, 4) <= 1.02 * needed(1024) + workspace()
+
+
+@pytest.mark.parametrize("features", [2, 8])
+def test_subnormal_distances(subnormals, features):
+    a, b = (np.float32([[*x, *[0] * (features - 2)]]) for x in ((3e-40, 4e-40), (4e-40, 3e-40)))
+    _, da, db = run(jaxops.cdist, a, b, g=1)
+    close((da[0, :2], db[0, :2]), (np.array([-1, 1]) / 2**0.5, np.array([1, -1]) / 2**0.5), 1e-4)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_lanes_do_not_copy_the_set_that_they_share(rng, metric):
+    plain = partial(jaxops.cdist, metric=metric)
+    a, b = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((256, 1, 128), (100_000, 128)))
+    mapped = jax.vmap(plain, (0, None))
+    assert temporaries(mapped, a, b) < 2 * temporaries(plain, a, b)
+    a, b = normal(rng, 3, 2, 8) + np.float32([0, 1e3, -5])[:, None, None], normal(rng, 4, 8)
+    close(run(mapped, a, b), run(plain, a, b), 1e-4, 1e-5)
+    a[1] = np.nan
+    close(mapped(a, b)[0], distance.cdist(a[0], b, metric))
+
+
+def test_rows_that_share_an_axis_of_the_mesh(rng):
+    a, b = normal(rng, 4, 6), normal(rng, 2, 6)
+    with jax.set_mesh(mesh("Explicit", data=2, fsdp=2)):
+        found = run(jaxops.cdist, *jax.device_put((a, b), (jax.P(("data", "fsdp")), jax.P("fsdp"))))
+    close(found, run(jaxops.cdist, a, b))

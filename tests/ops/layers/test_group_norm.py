@@ -37,3 +37,8 @@ def test_a_constant_group_gives_the_bias():
 def test_the_first_axis_holds_the_examples():
     with pytest.raises(ValueError, match=r"^group_norm: `channel_axis` must not .*x\[None\]"):
         jaxops.group_norm(np.ones((4, 3)), groups=2, channel_axis=0)
+
+
+def test_no_channels():
+    x = np.zeros((2, 0, 3), np.float32)
+    equal(run(lambda x: jaxops.group_norm(x, groups=2), x), (x, x))

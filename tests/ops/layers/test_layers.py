@@ -193,3 +193,14 @@ def test_a_scale_for_each_head_or_example(rng, shapes):
 
 def test_the_shape_of_the_normalised_axes_comes_before_broadcasting():
     close(jaxops.rms_norm(np.ones((2, 2)), [1, 2], axis=0), [[1, 1], [2, 2]])
+
+
+@pytest.mark.parametrize("bad", [nan, inf, 1e30])
+def test_running_statistics_can_skip_a_bad_batch(bad):
+    _, stats = jaxops.batch_norm(np.float32([[1, bad], [3, 0]]))
+    update = partial(jaxops.update_running_stats, stats=stats, decay=0.5)
+    old = np.float32([0, 7]), np.float32([3, 5])
+    equal(update(*old, nonfinite="skip"), ([1, 7], [2, 5]))
+    assert not np.isfinite(update(*old)[1][1])
+    slope = jax.grad(lambda decay: update(*old, decay=decay, nonfinite="skip")[1].sum())(0.5)
+    equal(slope, 2)

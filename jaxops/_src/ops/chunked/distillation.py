@@ -36,9 +36,13 @@ T = TypeVar("T")
 class _Settings(NamedTuple):
     """The real options of the loss, or their cotangents."""
 
-    teacher: Scaling
+    teacher_softcap: Array | None
     student: Scaling
     divergence: Divergence
+
+    @property
+    def teacher(self) -> Scaling:
+        return self.student._replace(softcap=self.teacher_softcap)
 
 
 class _Comparison(NamedTuple):
@@ -79,7 +83,9 @@ class _Distillation:
         dteacher, dstudent = self._ordered(da, db)
         dx, of_student = rescale_backward(dstudent, tile.logits, params.student)
         _, of_teacher = rescale_backward(dteacher, tile.fixed_logits, params.teacher)
-        return TileCotangents(dx, _Settings(of_teacher, of_student, ddivergence))
+        shared = jax.tree.map(jnp.add, of_student.temperature, of_teacher.temperature)
+        dparams = _Settings(of_teacher.softcap, of_student._replace(temperature=shared), ddivergence)
+        return TileCotangents(dx, dparams)
 
     def label_slope(self, params: _Settings) -> Array | float:
         return params.student.gain
@@ -166,7 +172,7 @@ def linear_distillation_loss(
         raise ValueError(f'{op}: `beta` needs `divergence="js"`, got {divergence!r}')
     of_teacher = check_scaling(op, teacher_softcap, temperature, "teacher_")
     settings = _Settings(
-        of_teacher._replace(softcap=lax.stop_gradient(of_teacher.softcap)),
+        lax.stop_gradient(of_teacher.softcap),
         check_scaling(op, softcap, temperature),
         check_js(op, beta) if divergence_name == "js" else KL(),
     )

@@ -95,7 +95,7 @@ def linear_loss(
         kernel: The output projection, of shape `(features, vocabulary)`.
         *per_token: Pytrees of arrays whose shapes begin with `(...)`. Any of those axes may have
             length 1, and a scalar serves all tokens. `fun` gets each with one axis of `n` in their
-            place. A list of plain numbers is one array.
+            place, and its floats in float32 at least. A list of plain numbers is one array.
         bias: One offset for each class.
         where: Selects the tokens that count. The rows of the others may hold anything.
         weights: A number for each token, which multiplies its loss and gets its gradient.

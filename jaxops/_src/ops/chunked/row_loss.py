@@ -1,6 +1,6 @@
 """The loss behind `linear_loss`: a user's function, which JAX differentiates in each tile."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import closures
-from jaxops._src.core.dtypes import is_float
+from jaxops._src.core.dtypes import is_float, widen
 from jaxops._src.core.guard import guarded
 from jaxops._src.core.rule import chain
 from jaxops._src.ops.chunked.engine.loss import Operands, Results, TileCotangents, Tiles, Traits
@@ -39,7 +39,7 @@ class RowFunction:
     ) -> tuple["_Traced", _Closure]:
         """See `RowLoss`."""
         calls = [
-            (jnp.zeros((n, self.classes), operands.dtype), tuple(x[:n] for x in operands.per_token))
+            (jnp.zeros((n, self.classes), operands.dtype), _widened(x[:n] for x in operands.per_token))
             for n in heights
         ]
         programs, closure, communicates = closures.convert(self.fun, calls, model)
@@ -49,12 +49,16 @@ class RowFunction:
         return _Traced(dict(zip(heights, programs, strict=True)), self.classes, traits), closure
 
 
+def _widened(rows: Iterable[Array]) -> _Rows:
+    return tuple(widen(x) if is_float(x) else x for x in rows)
+
+
 def _rows(tile: Tile) -> _Rows:
     """Those of `per_token`. A selected token's stand in for junk, since zeros might not do."""
     if tile.where is None or tile.where.shape[0] == 0:
-        return tile.per_token
+        return _widened(tile.per_token)
     first = tile.where[:, 0].argmax()
-    return tuple(jnp.where(tile.where, x, x[first][None]) for x in tile.per_token)
+    return _widened(jnp.where(tile.where, x, x[first][None]) for x in tile.per_token)
 
 
 @dataclass(frozen=True, eq=False)

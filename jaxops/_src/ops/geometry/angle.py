@@ -57,8 +57,13 @@ def _angle_backward(
         one = jnp.ones((), d.dtype)
         return jnp.where(d <= s, along_u(one), along_u(-one))
 
-    # What `v` has across `u` is what their short gap has, and that does not cancel.
-    radial, inverse_sine = platform.sum_by_sum(lambda: along_u(sign), either), safe_div(2.0, d * s)
+    # `u·cos(y) - v` is minus the part of `v` across `u`. The shorter of `u ∓ v` has that part too,
+    # up to its sign, and does not cancel: take off what it has along `u`. `sin(y)` is `d·s / 2`.
+    # For `b` the roles are swapped, and the gap has `sign·(radial - short²)` along `v`.
+    radial, inverse_sine = (
+        platform.fewest_passes(lambda: along_u(sign), either),
+        safe_div(2.0, d * s),
+    )
     unit_a, unit_b, gap = left.read(u, v, Lazy(_gap, u, v, sign))
     across_a = (gap - radial * unit_a) * (sign * inverse_sine)
     across_b = (sign * (radial - short * short) * unit_b - gap) * inverse_sine

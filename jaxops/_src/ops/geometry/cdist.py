@@ -115,24 +115,27 @@ def _cdist_backward(
     apart = pairs_gram.apart(y if metric == "euclidean" else safe_sqrt(y), a, b)
     close = ~(apart | _diagonal(y, same))
 
-    def gain(y: Array) -> Array:
-        return safe_div(1.0, y) if metric == "euclidean" else jnp.full_like(y, 2)
+    def slope(d: Array | float, y: Array) -> Array:
+        """By a difference. Both are lifted where the distance's inverse would overflow."""
+        if metric != "euclidean":
+            return d * jnp.full_like(y, 2)
+        lift = jnp.where(y < 2.0**-60, 2.0**60, jnp.ones_like(y))
+        return (d * lift) * safe_div(1.0, y * lift)
 
     def bulk() -> tuple[Array, Array]:
-        return pairs_gram.sum_over_pairs(jnp.where(apart, g * gain(y), 0), a, b)
+        return pairs_gram.sum_over_pairs(jnp.where(apart, g * slope(1.0, y), 0), a, b)
 
     def repaired() -> tuple[Array, Array]:
         da, db = bulk()
         for partner in _partners(close):
             push, distance = (jnp.take_along_axis(x, partner, -1, fill_value=0) for x in (g, y))
             other, scatter = jax.vjp(partial(_gather, partner=partner), b)
-            force = chain(push, (a - other) * gain(distance))
+            force = chain(push, slope(a - other, distance))
             da, db = da + force, db - scatter(force)[0]
         return da, db
 
     def exact() -> tuple[Array, Array]:
-        factor = gain(y)
-        return pairs_exact.sum_over_pairs(lambda d: chain(g, d * factor), a, b)
+        return pairs_exact.sum_over_pairs(lambda d: chain(g, slope(d, y)), a, b)
 
     return exact() if a.shape[-1] <= _THIN else _by_closeness(close, a, b, bulk, repaired, exact)
 
@@ -175,10 +178,6 @@ def _cdist(a: Array, b: Array, *, metric: str, same: bool) -> Array:
     a, b = with_rank(a, b.ndim), with_rank(b, a.ndim)
     batch = [i or j for i, j in zip(layout(a)[:-2], layout(b)[:-2], strict=True)]
     out_layout = [*batch, layout(a)[-2], layout(b)[-2]]
-    # A mesh axis can split only one axis of the result: the first that asks for it.
-    out_layout = [
-        axis if out_layout.index(axis) == i else None for i, axis in enumerate(out_layout)
-    ]
 
     def distances(a: Array, b: Array) -> Array:
         if metric == "cosine":
@@ -197,10 +196,11 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     differences: one by one if no point has more than four, and otherwise all pairs do, in a loop
     over the features that is several times slower. Too close is below about 5% of the points'
     distance from their mean with 16 features, 25% with 512, and 50% with 8192.
-    `"cityblock"` always takes that loop. Under `vmap`, all lanes take the slowest lane's way.
+    `"cityblock"` always takes that loop. Under `vmap`, all lanes take the slowest lane's way, and
+    each forms its own gradient of a set that they share. Batch axes avoid that.
 
     Second derivatives need no N × M × D array either, but four to seven times the memory of the
-    gradient: 125 MiB for 30 at 1024 × 1024 × 512.
+    gradient: 125 MiB instead of 30, for two sets of 1024 points with 512 features.
 
     | `metric` | value | slope for `a` |
     |---|---|---|

@@ -5,6 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._src.core.lanes import pooled_if_shared
 from jaxops._src.numerics.lengths import power_of_two
 
 _product = partial(jnp.einsum, precision="highest")
@@ -22,7 +23,10 @@ def _pairwise(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _centered(a: Array, b: Array) -> tuple[Array, Array]:
-    middle = lax.stop_gradient(jnp.concatenate([a, b], -2)).mean(-2, keepdims=True)
+    sums = pooled_if_shared(
+        jnp.mean, *(lax.stop_gradient(x).sum(-2, keepdims=True) for x in (a, b))
+    )
+    middle = jnp.add(*sums) / jnp.asarray(a.shape[-2] + b.shape[-2]).astype(a.dtype)
     return a - middle, b - middle
 
 
@@ -58,7 +62,8 @@ def squared_distances(a: Array, b: Array) -> tuple[Array, Array, Array]:
     """
     a, b = _centered(a, b)
     limits = jnp.finfo(a.dtype)
-    largest = jnp.maximum(*(_squares(x).max(-1, keepdims=True) for x in (a, b)))[..., None]
+    of_each = (_squares(x).max(-1, keepdims=True) for x in (a, b))
+    largest = jnp.maximum(*pooled_if_shared(jnp.max, *of_each))[..., None]
     exponent = (jnp.frexp(jnp.maximum(largest, limits.tiny))[1] - limits.nmant + 3) // 2
     step = power_of_two(exponent, a.dtype)
     a, b = a / step, b / step

@@ -1,6 +1,6 @@
 """Batch normalisation: in training, at inference, and folded into the layer before it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,11 @@ from jaxops._src.core.arrays import other_axes
 from jaxops._src.core.dtypes import float_type, wide_type, widen
 from jaxops._src.core.rule import compiled, differentiable, public
 from jaxops._src.core.sharding import AxisName, shard_like
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.numerics.slices import Lazy, Slices
-from jaxops._src.ops.layers.channels import Layout, by_channel, per_channel, spread
+from jaxops._src.ops.layers.channels import per_channel, spread
+from jaxops._src.ops.layers.standardization import Statistics, standardized
 
 
 class BatchStats(NamedTuple):
@@ -45,8 +47,10 @@ def _inference_backward(g: Array, _: None, x: Array, *vectors: Array, axis: int)
     dscale, dbias = channels.sum(g, Lazy(jnp.subtract, x, mean)) * r, channels.sum(g)
     gain = scale * r
     dvariance = -0.5 * dscale * gain * r
-    dvectors = (dscale, dbias, -gain * dbias, dvariance, dvariance)
-    return [widen(g) * gain, *(c.squeeze(channels.axes) for c in dvectors)]
+    dvectors = (
+        c.squeeze(channels.axes) for c in (dscale, dbias, -gain * dbias, dvariance, dvariance)
+    )
+    return [widen(g) * gain, *map(platform.rounded_as, vectors, dvectors)]
 
 
 _inference = differentiable(_inference_value, _inference_backward)
@@ -130,18 +134,19 @@ def batch_norm(
     shape = check.shape_of(x)
     axis = check.one_axis(op, "channel_axis", channel_axis, len(shape))
     axis_name = check.named_axis(op, "axis_name", axis_name)
-    y, stats = by_channel(
+    y, stats = standardized(
         x,
         *per_channel(op, shape, "channel_axis", axis, scale=scale, bias=bias),
         check.scalar(op, "epsilon", epsilon, 0),
+        parameter_axes=((axis,),) * 2,
         where=check.mask(op, where, shape),
-        on=Layout(axis, other_axes((axis,), len(shape)), axis_name=axis_name),
+        on=Statistics(other_axes((axis,), len(shape)), axis_name=axis_name),
     )
     return y, BatchStats(*stats)
 
 
 @compiled
-def _running(mean: Array, variance: Array, *rest: Array) -> tuple[Array, Array]:
+def _running(mean: Array, variance: Array, *rest: Array, skips: bool) -> tuple[Array, Array]:
     dtype = wide_type(mean, variance)
     batch_mean, batch_variance, n, decay, ddof = (x.astype(dtype) for x in rest)
 
@@ -150,8 +155,9 @@ def _running(mean: Array, variance: Array, *rest: Array) -> tuple[Array, Array]:
         mixed = decay * old.astype(dtype) + (1 - decay) * jnp.where(skip, 0, new)
         return jnp.where(skip, old.astype(dtype), mixed).astype(float_type(old))
 
-    corrected = batch_variance * safe_div(n, n - ddof)
-    return blend(mean, batch_mean, n == 0), blend(variance, corrected, (n == 0) | (n <= ddof))
+    unusable = (n == 0) | (skips & ~(jnp.isfinite(batch_mean) & jnp.isfinite(batch_variance)))
+    corrected = jnp.where(unusable, 0, batch_variance) * safe_div(n, n - ddof)
+    return blend(mean, batch_mean, unusable), blend(variance, corrected, unusable | (n <= ddof))
 
 
 @public
@@ -162,6 +168,7 @@ def update_running_stats(
     *,
     decay: ArrayLike = 0.99,
     ddof: ArrayLike = 0,
+    nonfinite: Literal["propagate", "skip"] = "propagate",
 ) -> tuple[Array, Array]:
     """Moves running statistics towards those of a batch: `decay·old + (1 - decay)·new`.
 
@@ -175,6 +182,9 @@ def update_running_stats(
         stats: The second result of `batch_norm`.
         decay: Flax's `momentum`, and one minus PyTorch's.
         ddof: 0 averages the biased variance, as Flax does; 1 the unbiased, as PyTorch does.
+        nonfinite: What a batch does whose mean or variance is NaN or infinite in a channel. Under
+            `"propagate"` it spoils that channel's running statistics for good, as in Flax and
+            PyTorch. Under `"skip"` the channel keeps its old mean and variance.
 
     Returns:
         The new mean and variance.
@@ -196,9 +206,9 @@ def update_running_stats(
         check.parameter(op, name, value, shape, "that of `stats.mean`")
         for name, value in zip(names, (mean, variance, *stats), strict=True)
     ]
-    return _running(
-        *vectors, check.scalar(op, "decay", decay, 0, 1), check.scalar(op, "ddof", ddof)
-    )
+    scalars = check.scalar(op, "decay", decay, 0, 1), check.scalar(op, "ddof", ddof)
+    skips = check.option(op, "nonfinite", nonfinite, ("propagate", "skip")) == "skip"
+    return _running(*vectors, *scalars, skips=skips)
 
 
 @compiled

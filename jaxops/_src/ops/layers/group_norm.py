@@ -8,7 +8,8 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import other_axes
 from jaxops._src.core.rule import public
-from jaxops._src.ops.layers.channels import Layout, by_channel, per_channel
+from jaxops._src.ops.layers.channels import per_channel
+from jaxops._src.ops.layers.standardization import Groups, Statistics, standardized
 
 
 def divisor(op: str, name: str, value: Any, channels: int) -> int:
@@ -59,11 +60,12 @@ def group_norm(
             f"{op}: `channel_axis` must not be the first axis of shape {shape}, which holds the "
             "examples; for one example, pass `x[None]`"
         )
-    on = Layout(axis, other_axes((0, axis), len(shape)), divisor(op, "groups", groups, shape[axis]))
-    return by_channel(
+    pooled = Groups(axis, divisor(op, "groups", groups, shape[axis]))
+    return standardized(
         x,
         *per_channel(op, shape, "channel_axis", axis, scale=scale, bias=bias),
         check.scalar(op, "epsilon", epsilon, 0),
+        parameter_axes=((axis,),) * 2,
         where=check.mask(op, where, shape),
-        on=on,
+        on=Statistics(other_axes((0, axis), len(shape)), groups=pooled),
     )[0]

@@ -26,8 +26,7 @@ _loss = partial(entry_by_entry, data=2, loss=True)
 
 
 def _log_loss_value(p: Array, t: Array, *, dtype: DType, source: bool) -> Array:
-    # These tests differ from the backward's, or XLA:TPU would write them out to share them.
-    pole = p * (1 - p) == 0
+    pole = platform.is_zero_or_one(p)
     inside = jnp.where(pole, 0.5, p)
     loss = chain(-t, jnp.log(inside)) + chain(t - 1, platform.log1m(inside))
     cap = -jnp.log(jnp.finfo(p.dtype).tiny)
@@ -40,8 +39,8 @@ def _off_the_poles(p: Array, dtype: DType) -> Array:
 
 
 def _log_loss_slope(p: Array, t: Array, dtype: DType) -> Array:
-    q, steepest = _off_the_poles(p, dtype), 1 / float(jnp.finfo(dtype).tiny)
-    slope = jnp.clip((q - t) / (q * (1 - q)), -steepest, steepest)
+    q, limit = _off_the_poles(p, dtype), 1 / float(jnp.finfo(dtype).tiny)
+    slope = jnp.clip((q - t) / (q * (1 - q)), -limit, limit)
     return jnp.where((p == t) & (p != q), 0, slope)
 
 

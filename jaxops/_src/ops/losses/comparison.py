@@ -21,6 +21,7 @@ from jaxops._src.numerics.exponentials import (
     shifted_exp,
 )
 from jaxops._src.numerics.guarded import safe_mul
+from jaxops._src.numerics.polynomials import polynomial
 from jaxops._src.numerics.slices import Lazy, Slices
 
 _CLOSE = 0.5  # below this, `exp(u) - 1 - u` comes from its series
@@ -147,7 +148,7 @@ def sums(divergence: Divergence, a: Array, b: Array, pair: Pair, axis: int) -> S
 
         return Lazy(formula, divergence, a, b, pair)
 
-    rows = Slices(a, (axis,), dtype=pair.drift.dtype)
+    rows, pair = Slices(a, (axis,), dtype=pair.drift.dtype), platform.anew(pair, pair.drift)
     return Sums(rows.sum(each("term")), rows.sum(each("by_q")))
 
 
@@ -160,7 +161,7 @@ def backward(
     divergence: Divergence, g: Array, a: Array, b: Array, pair: Pair, total: Sums
 ) -> tuple[Array, Array, Divergence]:
     """The cotangents of some classes' logits, through the softmaxes, and of the parameters."""
-    g, c = jnp.where(pair.empty, 0, g), _classes(a, b, pair)
+    g, c = jnp.where(pair.empty, 0, g), _classes(a, b, platform.anew(pair, total.term))
     by_p = divergence.by_p(c)
     unbounded = by_p == jnp.inf  # the sum over the classes is inf too, and must not cancel it
     da = safe_mul(c.p, jnp.where(unbounded, by_p, total.by_q - total.term))
@@ -172,10 +173,8 @@ def backward(
 def _exp_remainder(u: Array) -> Array:
     """`exp(u) - 1 - u`, by its series, for `|u| < _CLOSE`."""
     u = jnp.clip(u, -_CLOSE, _CLOSE)
-    series = jnp.zeros_like(u)
-    for n in range(2 * u.dtype.itemsize, 1, -1):
-        series = series * u + 1 / math.factorial(n)
-    return u * u * series
+    coefficients = [1 / math.factorial(n) for n in range(2 * u.dtype.itemsize, 1, -1)]
+    return u * u * polynomial(coefficients, u)
 
 
 class KL(NamedTuple):

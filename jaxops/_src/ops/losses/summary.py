@@ -74,7 +74,7 @@ def _pick_label(x: Array, labels: Array, axis: int) -> Array:
         return widen(jnp.take_along_axis(x, index, axis, mode="promise_in_bounds"))
 
     can_gather = not is_split(x, labels) and x.shape[axis] != 0
-    found = platform.sum_by_sum(gathered, summed) if can_gather else summed()
+    found = platform.fewest_passes(gathered, summed) if can_gather else summed()
     return jnp.where(inside, found, -jnp.inf)
 
 

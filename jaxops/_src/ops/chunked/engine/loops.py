@@ -22,12 +22,9 @@ Sums = TypeVar("Sums")
 
 
 def zeros(shapes: T, model: Array) -> T:
-    """A tree of zeros that lie on the mesh of `model`, and vary across devices as it does.
-
-    They are negative, or XLA:GPU would share them with a later mask, and write them out twice.
-    """
-    zero = false_like(model).astype(jnp.float32)
-    return jax.tree.map(lambda x: lax.broadcast((-zero).astype(x.dtype), x.shape), shapes)
+    """A tree of zeros that lie on the mesh of `model`, and vary across devices as it does."""
+    zero = platform.unshared(false_like(model).astype(jnp.float32))
+    return jax.tree.map(lambda x: lax.broadcast(zero.astype(x.dtype), x.shape), shapes)
 
 
 class Window(NamedTuple):
