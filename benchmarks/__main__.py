@@ -72,8 +72,7 @@ def _arguments() -> argparse.Namespace:
     except re.error as error:
         parser.error(f"--op must be a regular expression: {error}")
     if args.target:  # an estimate knows neither cuSOLVER nor how many chunks a mask would skip
-        args.cases = [c for c in args.cases if c.group not in ("step", "matrix")]
-        args.cases = [c for c in args.cases if "masked" not in c.name]
+        args.cases = [c for c in args.cases if c.group not in ("step", "matrix") and not c.masked]
     else:  # meshes are only estimated
         args.cases = [c for c in args.cases if c.mesh is None]
     if not args.cases:

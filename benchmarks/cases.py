@@ -52,6 +52,13 @@ class Case:
     #: For a case on a mesh, its axes and the `PartitionSpec` of each argument.
     mesh: jax.sharding.AbstractMesh | None = None
     specs: tuple[jax.P, ...] = ()
+    #: Whether its time depends on a mask in its inputs.
+    masked: bool = False
+
+    @property
+    def op(self) -> str:
+        """The op that is raced. The name may add a variant in brackets."""
+        return self.name.partition("[")[0]
 
 
 def floats(rng: Rng, shape: tuple[int, ...], domain: str = "real", first: bool = True) -> Any:
@@ -277,7 +284,7 @@ _OWN_SHAPES = [
 ]
 # fmt: on
 
-_COVERED = {case.name.partition("[")[0] for case in _OWN_SHAPES}
+_COVERED = {case.op for case in _OWN_SHAPES}
 _COVERED |= {op.name for op in OPS if "chunk_size" in op.options}
 _ROWS = [_from_row(op) for op in OPS if op.has_rule and op.raced and op.name not in _COVERED]
 CASES = _OWN_SHAPES + [replace(c, stock=_STRONGER.get(c.name, c.stock)) for c in _ROWS]

@@ -70,7 +70,7 @@ def estimate(target: str, cases: Sequence[Case], size: str, dtype: str) -> list[
         entrants = {name: _figures(devices, case, fun, size, dtype) for name, fun in forms.items()}
         label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
         races.append({**label, "entrants": entrants})
-    names = {case.name.partition("[")[0] for case in cases}
+    names = {case.op for case in cases}
     for op in tqdm([op for op in OPS if op.name in names or not op.has_rule], unit="row"):
         row = Case(op.id, "row", op.inputs, op, op.stock)
         _lower(devices, row, op, [op.inputs()], dtype).compile()

@@ -44,45 +44,53 @@ def _in_parts(mapper: Callable[..., Any], fun: Function, case: Case, sizes: Size
     return temporaries(mapped, case, args)
 
 
-def _plainly(fun: Function, case: Case, sizes: Sizes) -> int:
+def under_vmap(fun: Function, case: Case, sizes: Sizes) -> int:
+    return _in_parts(lambda fun, parts: jax.vmap(fun)(parts), fun, case, sizes)
+
+
+def under_map(fun: Function, case: Case, sizes: Sizes) -> int:
+    return _in_parts(jax.lax.map, fun, case, sizes)
+
+
+def plainly(fun: Function, case: Case, sizes: Sizes) -> int:
     return temporaries(fun, case, case.inputs(None, sizes))
 
 
-def _with_saved_dots(fun: Function, case: Case, sizes: Sizes) -> int:
-    return _plainly(jax.checkpoint(fun, policy=jax.checkpoint_policies.dots_saveable), case, sizes)
+def with_saved_dots(fun: Function, case: Case, sizes: Sizes) -> int:
+    return plainly(jax.checkpoint(fun, policy=jax.checkpoint_policies.dots_saveable), case, sizes)
 
 
-def _on_two_devices(fun: Function, case: Case, sizes: Sizes) -> int:
+def on_two_devices(fun: Function, case: Case, sizes: Sizes) -> int:
     mesh = Mesh(jax.devices("cpu")[:2], ("x",))
 
     def split(x: Any) -> Any:
-        wanted = sizes.tokens if "contrastive" in case.name else sizes.classes
+        wanted = sizes.tokens if "contrastive" in case.op else sizes.classes
         spec = P(*("x" if n == wanted else None for n in x.shape))
         return x.update(sharding=NamedSharding(mesh, spec))
 
-    if fun is case.ours and "contrastive" not in case.name:
+    if fun is case.ours and "contrastive" not in case.op:
         fun = partial(fun, logits_sharding=P(None, "x"))
     return temporaries(fun, case, list(map(split, case.inputs(None, sizes))))
 
 
-def _with_few_tokens(fun: Function, case: Case, sizes: Sizes) -> int:
-    return _plainly(fun, case, sizes._replace(tokens=sizes.tokens // _LANES))
+def with_few_tokens(fun: Function, case: Case, sizes: Sizes) -> int:
+    return plainly(fun, case, sizes._replace(tokens=sizes.tokens // _LANES))
 
 
 #: Each is `(fun, case, sizes) -> bytes`.
 SETTINGS: dict[str, Callable[[Function, Case, Sizes], int]] = {
-    "plainly": _plainly,
-    "`vmap` over 8": partial(_in_parts, lambda fun, parts: jax.vmap(fun)(parts)),
-    "`lax.map` over 8": partial(_in_parts, jax.lax.map),
-    "`dots_saveable`": _with_saved_dots,
-    "split over 2": _on_two_devices,
-    "an eighth of the tokens": _with_few_tokens,
+    "plainly": plainly,
+    "`vmap` over 8": under_vmap,
+    "`lax.map` over 8": under_map,
+    "`dots_saveable`": with_saved_dots,
+    "split over 2": on_two_devices,
+    "an eighth of the tokens": with_few_tokens,
 }
 
 
 def _row(case: Case, measures: Iterator[Callable[[Function], int]]) -> list[str]:
     pairs = ([measure(fun) / 2**20 for fun in (case.ours, case.stock)] for measure in measures)
-    return [f"`{case.name}`", *(" for ".join(map(number, pair)) for pair in pairs)]
+    return [f"`{case.name}`", *(" / ".join(map(number, pair)) for pair in pairs)]
 
 
 def main() -> None:
@@ -94,12 +102,12 @@ def main() -> None:
     cases = [c for c in CHUNKED if re.search(pattern, c.name) and "masked" not in c.name]
 
     def settings(case: Case) -> list[str]:
-        sizes = Sizes(65_536, 512, 0) if "contrastive" in case.name else Sizes(4096, 2048, 128_256)
+        sizes = Sizes(65_536, 512, 0) if "contrastive" in case.op else Sizes(4096, 2048, 128_256)
         return _row(case, (partial(each, case=case, sizes=sizes) for each in SETTINGS.values()))
 
     def growth(case: Case) -> list[str]:
         grown = (Sizes(*np.multiply((a, 1, b), (4096, 256, 32_768)).tolist()) for a, b in _GROWTH)
-        return _row(case, (partial(_plainly, case=case, sizes=sizes) for sizes in grown))
+        return _row(case, (partial(plainly, case=case, sizes=sizes) for sizes in grown))
 
     print(f"MiB of temporaries, jaxops for stock, in float32 on JAX {jax.__version__}\n")
     print("4096 tokens × 2048 × 128,256 classes, or 65,536 pairs × 512:\n")

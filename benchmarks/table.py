@@ -354,6 +354,11 @@ OPS = [
     Op("silu", {**X, "beta": "f"}, lambda x, beta: x * jax.nn.sigmoid(beta * x)),
     Op("swiglu", {"gate": "bf", "up": "bf", "beta": ""},
        lambda gate, up, beta: gate * jax.nn.sigmoid(beta * gate) * up),
+    # With their default parameters, these three take rules of their own.
+    Op("elu", X, jax.nn.elu, variant="default", raced=False),
+    Op("silu", X, jax.nn.silu, variant="default", raced=False),
+    Op("swiglu", {"gate": "bf", "up": "bf"}, lambda gate, up: jax.nn.silu(gate) * up,
+       variant="default", raced=False),
 
     by_row("squared_norm", X, lambda x: (x**2).sum(-1)),
     by_row("l1_norm", X, lambda x: jnp.abs(x).sum(-1)),

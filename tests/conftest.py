@@ -27,28 +27,38 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-SAMPLED = 7  # a prime, so that the sample does not keep to one dtype
+#: Without `--full`, one case in so many runs. They are primes, so that no sample keeps to one dtype.
+OF_THE_CONTRACT, OF_OTHER_TESTS, OF_SINGLE_TESTS = 29, 11, 3
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run each contract test on every op")
+    parser.addoption("--full", action="store_true", help="run every test, and not a sample")
+
+
+def _sample(name, cases):
+    """Some cases of one test. Each test starts at another one."""
+    first, start = cases[0], zlib.crc32(name.encode())
+    if first.get_closest_marker("full"):
+        return []
+    if first.get_closest_marker("never_sampled"):
+        return cases
+    if len(cases) == 1:
+        of_one_op = {"ops", "frameworks"} & {*first.nodeid.split("/")}
+        return [] if of_one_op and start % OF_SINGLE_TESTS else cases
+    step = OF_THE_CONTRACT if first.path.parent.name == "contract" else OF_OTHER_TESTS
+    return cases[start % min(step, len(cases)) :: step]
 
 
 def pytest_collection_modifyitems(config, items):
-    """Runs each contract test on a fixed seventh of its cases. Each starts at another one."""
-    if config.getoption("--full"):
+    """Samples a run of the whole suite. Tests that are asked for by a path or by `-k` all run."""
+    if config.getoption("--full") or config.option.keyword or config.option.file_or_dir:
         return
     tests = defaultdict(list)
     for item in items:
-        in_product = item.path.parent.name == "contract" and {"op", "curve"} & {*item.fixturenames}
-        if in_product and not item.get_closest_marker("never_sampled"):
-            tests[item.nodeid.partition("[")[0]].append(item)
-    skipped = set()
-    for name, cases in tests.items():
-        start = zlib.crc32(name.encode()) % min(SAMPLED, len(cases))
-        skipped |= {*cases} - {*cases[start::SAMPLED]}
-    config.hook.pytest_deselected(items=list(skipped))
-    items[:] = [item for item in items if item not in skipped]
+        tests[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for name, cases in tests.items() for item in _sample(name, cases)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture

@@ -18,11 +18,11 @@ from benchmarks.summary import summary
 from benchmarks.table import OPS
 from benchmarks.targets import outcomes
 
-SIGMOID = next(case for case in CASES if case.name == "sigmoid")
+SIGMOID = next(case for case in CASES if case.op == "sigmoid")
 
 
 def test_every_rule_is_raced():
-    raced = {case.name.partition("[")[0] for case in CASES + CHUNKED}
+    raced = {case.op for case in CASES + CHUNKED}
     assert raced == {op.name for op in OPS if op.has_rule}
 
 
@@ -55,7 +55,8 @@ def run():
 
 
 def test_a_missed_target_is_reported_with_its_case(run):
-    mean, _, each, *_ = outcomes(run)
+    judged = [outcome for outcome in outcomes(run) if outcome.figure]
+    (mean,), (each,) = ([o for o in judged if o.met == met] for met in (True, False))
     assert (mean.figure, mean.met) == (pytest.approx(2), True)
     assert (each.figure, each.met, each.short) == (0.5, False, ["sqrt"])
     tables = report.tables([run])

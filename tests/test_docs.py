@@ -47,6 +47,7 @@ def test_docstring(name):
     assert failed == 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name != "recipes.md"], ids=lambda p: p.name)
 def test_page(page):
     run_page(page)  # `test_recipes.py` runs that one

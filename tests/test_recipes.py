@@ -14,7 +14,7 @@ from scipy import special, stats
 import jaxops
 from tests.helpers import close, equal, f64, inf, normal, run, run_in_float64, run_page
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,8 @@ import jaxops
 from tests.data.record_release import parameters
 from tests.helpers import recorded
 
+pytestmark = pytest.mark.never_sampled
+
 RELEASE = recorded("release")
 
 
@@ -29,9 +31,12 @@ def _accepts_the_same_calls(new, old):
 @pytest.mark.parametrize("path", RELEASE["signatures"])
 def test_a_released_name_takes_its_released_arguments(path):
     module, name = path.split(":")
-    module = importlib.import_module(module)
+    if module == "jaxops.nnx":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    module, released = importlib.import_module(module), RELEASE["signatures"][path]
     assert name in module.__all__
-    assert _accepts_the_same_calls(parameters(getattr(module, name)), RELEASE["signatures"][path])
+    if released is not None:  # a layer has the arguments of its framework's class
+        assert _accepts_the_same_calls(parameters(getattr(module, name)), released)
 
 
 @pytest.mark.parametrize(

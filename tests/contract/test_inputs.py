@@ -137,7 +137,9 @@ def test_complex_and_text_are_refused(op):
 @for_each()
 def test_a_masked_array_points_to_where(op):
     for name, x in op.inputs().items():
-        with pytest.raises(TypeError, match=rf"^{op.name}: `{name}(\[0\])?` must .*masked.*`where="):
+        with pytest.raises(
+            TypeError, match=rf"^{op.name}: `{name}(\[0\])?` must .*masked.*`where="
+        ):
             op({**op.inputs(), name: np.ma.masked_array(x, np.ones(x.shape, bool))})
 
 

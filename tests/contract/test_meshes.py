@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.table import cotangent, shape
 from tests.helpers import close, for_each, mesh, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -79,8 +80,9 @@ def test_vmap_over_a_sharded_axis_of_an_explicit_mesh(op, whole_batch):
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_arrays_need_no_mesh_context(op, kind):
     args = _place(op.inputs(), mesh(kind, data=2), _specs(op, b="data"))
-    lowered = jax.jit(jax.value_and_grad(lambda args: op(args).sum())).lower(args)
-    assert jax.tree.map(np.shape, lowered.out_info[1]) == jax.tree.map(np.shape, args)
+    g = np.asarray(cotangent(np.zeros(shape(op.out), np.float32)))
+    found = jax.jit(jax.value_and_grad(lambda args: (op(args) * g).sum()))(args)
+    close(found, (np.vdot(op.expected[0], g), op.expected[1]), 1e-4, 1e-4)
 
 
 @for_each(lambda op: any("b" not in op.axes(name) for name in op.args) or op.name == "embed")

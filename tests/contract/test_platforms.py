@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests.contract import test_values
 from tests.helpers import close, for_each, pull, run
 
 CPU_TUNING = ("optimization_barrier", "e8m23", "0.0013926")  # reread, seal, and a term of the exp
@@ -66,6 +67,11 @@ class TestPlainForms:
     @for_each()
     def test_values_and_gradients(self, op):
         close(run(op, op.inputs()), op.expected, 1e-4, 2e-5)
+
+    test_half_precision = staticmethod(test_values.test_half_precision_is_rounded_once)
+    test_no_nan = staticmethod(test_values.test_finite_input_gives_no_nan)
+    test_masks = staticmethod(test_values.test_masked_entries_might_as_well_be_absent)
+    test_zero_cotangents = staticmethod(test_values.test_a_zero_cotangent_gives_a_zero_gradient)
 
     def test_lengths_are_rescaled(self):
         x = np.float32([[3e-30, 0, 4e-30], [3, 0, 4], [3e30, 0, 4e30]])

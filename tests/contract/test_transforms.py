@@ -104,12 +104,12 @@ def test_vmap_of_ops_without_selectors(op):
 @for_each()
 def test_hessian_needs_no_context(op):
     args = op.inputs()
-    x = args[op.data]
 
-    def loss(x):
-        return _scalar(op)({**args, op.data: x})
+    def hessian(fun):
+        return jax.jit(jax.hessian(lambda x: _scalar(fun)({**args, op.data: x})))(args[op.data])
 
-    assert jax.eval_shape(jax.hessian(loss), x).shape == x.shape * 2
+    expected = hessian(op.stock)
+    close(hessian(op), expected, 1e-3, 1e-4 * np.abs(expected).max())
 
 
 @for_each()

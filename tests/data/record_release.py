@@ -22,13 +22,17 @@ def parameters(thing):
 
 
 def surface():
+    """Each public name with its parameters, or with `None` if those are a framework's."""
+    frameworks = [jaxops.equinox, jaxops.linen, jaxops.nnx, jaxops.optax]
     public = [
         m for name, m in sys.modules.items() if name.startswith("jaxops") and "._" not in name
     ]
+    things = ((module, name, getattr(module, name)) for module in public for name in module.__all__)
     return {
-        f"{module.__name__}:{name}": parameters(getattr(module, name))
-        for module in public
-        for name in module.__all__
+        f"{module.__name__}:{name}": None
+        if module in frameworks and inspect.isclass(thing)
+        else parameters(thing)
+        for module, name, thing in things
     }
 
 

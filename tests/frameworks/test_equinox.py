@@ -54,6 +54,7 @@ def _train_equinox(batches, ours):
     return losses, model
 
 
+@pytest.mark.full
 def test_equinox():
     check_training(_train_equinox)
 

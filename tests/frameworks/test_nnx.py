@@ -51,6 +51,7 @@ def _train_flax(batches, ours):
     return [step(model, optimizer, *batch) for batch in batches], nnx.state(model)
 
 
+@pytest.mark.full
 def test_flax_nnx():
     check_training(_train_flax)
 

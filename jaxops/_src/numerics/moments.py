@@ -1,19 +1,20 @@
 """Means and variances that stay accurate when the mean dwarfs the spread."""
 
-from functools import partial
+import copy
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.arrays import Axes, is_static
-from jaxops._src.core.dtypes import widen
+from jaxops._src.core.arrays import is_static
 from jaxops._src.core.sharding import is_split
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.numerics.slices import Lazy, Operand, Slices
 
 _SHRINK = 2.0**-12  # so that the sum of a billion squares of 1e17 is finite
+_LONG = 2**12  # entries of a slice, from which on a sixteenth has a good mean
 _NOISE = 2.0**-18  # what rounding may leave of a difference of equal sums
 
 
@@ -21,9 +22,9 @@ class Center(NamedTuple):
     """A mean in two parts. Their sum would round away the digits that the spread needs."""
 
     pivot: Array
-    """The mean, up to rounding. Its subtraction from the data is exact or nearly so."""
+    """A number near the mean. Its subtraction from the data is exact or nearly so."""
     offset: Array
-    """What the rounding took off."""
+    """The mean less the pivot."""
 
 
 def deviations(x: Array, center: Center | None) -> Array:
@@ -41,45 +42,33 @@ def from_pivot(x: Array, center: Center | None) -> Operand:
     return x if center is None else Lazy(jnp.subtract, x, center.pivot)
 
 
-def find_center(slices: Slices) -> Center:
-    """The mean of each slice. It is exact for a constant slice."""
-    sizes = [slices.x.shape[i] for i in slices.axes]
-    whole = slices.where is None and slices.alone and not is_split(slices.x)
-    if whole and is_static(*sizes) and all(sizes):
-        return platform.fewest_passes(partial(_from_a_sample, slices), partial(_twice, slices))
-    return _twice(slices)
+def find_center(slices: Slices, *, by_rows: bool = False) -> Center:
+    """The mean of each slice. It is exact for a constant slice.
 
-
-def _twice(slices: Slices) -> Center:
-    """The plain mean, and the mean of what that leaves."""
-    pivot = lax.stop_gradient(platform.apart_from_rows(slices.mean(slices.x)))
+    `by_rows` says that the op sums along no other axes, so that one kernel can do all its sums.
+    """
+    part = slices if by_rows else _sixteenth(slices)
+    pivot = lax.stop_gradient(part.mean(part.x))
+    pivot = pivot if by_rows else platform.apart_from_rows(pivot)
     offset = slices.mean(Lazy(jnp.subtract, slices.x, pivot))
     # A constant slice lies a whole number of ulp from its pivot, which rounding restores.
     limits = jnp.finfo(offset.dtype)
     rounded = lax.reduce_precision(offset, limits.nexp, limits.nmant * 2 // 3)
+    if part is not slices:  # an offset of more than rounding needs all its digits
+        rounded = jnp.where(jnp.abs(offset) < 1024 * limits.eps * jnp.abs(pivot), rounded, offset)
     return Center(pivot, offset + lax.stop_gradient(rounded - offset))
 
 
-def _from_a_sample(slices: Slices) -> Center:
-    """One sum, measured from an entry of the slice."""
-    entry = lax.stop_gradient(_median_of_three(slices.x, slices.axes))
-    offset = slices.mean(Lazy(jnp.subtract, slices.x, entry))
-    pivot = lax.stop_gradient(entry + offset)
-    return Center(pivot, (entry - pivot) + offset)
-
-
-def _median_of_three(x: Array, axes: Axes) -> Array:
-    """The median of each slice's first, middle and last entries: no pass over the data."""
-
-    def entry(halves: int) -> Array:
-        starts = {i: (x.shape[i] - 1) * halves // 2 for i in axes}
-        spans = [
-            slice(starts[i], starts[i] + 1) if i in axes else slice(None) for i in range(x.ndim)
-        ]
-        return widen(x[tuple(spans)])
-
-    a, b, c = map(entry, range(3))
-    return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+def _sixteenth(slices: Slices) -> Slices:
+    """A part of each long slice, whose mean lies within four standard deviations of the whole's."""
+    sizes = [slices.x.shape[i] for i in slices.axes]
+    whole = slices.where is None and not is_split(slices.x)
+    if not (whole and is_static(*sizes) and math.prod(sizes) >= _LONG):
+        return slices
+    axis = slices.axes[:2][-1]  # of several, the first is likely to be split over devices
+    part = copy.copy(slices)
+    part.x = lax.slice_in_dim(slices.x, 0, -(-slices.x.shape[axis] // 16), axis=axis)
+    return part
 
 
 def _small_square(x: Array) -> Array:

@@ -131,14 +131,22 @@ def apart_from_rows(statistic: Array) -> Array:
     return finite(statistic)
 
 
-def anew(statistics: T, earlier: Array) -> T:
-    """The same statistics, which the compiler cannot tell from the result of an earlier pass.
+def anew(arrays: T, earlier: Array) -> T:
+    """The same arrays, which an accelerator's compiler cannot tell from those of an earlier pass.
 
-    XLA:GPU would write out the long formulas that two passes share, which is slower than repeating
-    them.
+    XLA:GPU writes out what two passes share. Repeating it is faster if that is a long formula, or
+    if it lets each pass do all its sums over a row in one kernel.
     """
     never = jnp.isnan(earlier) & jnp.isinf(earlier)
-    return jax.tree.map(lambda x: jnp.where(never, 0, x), statistics)
+    arrays = jax.tree.map(lambda x: vary_together([x, never])[0], arrays)
+
+    def hidden(x: Array) -> Array:
+        return jnp.where(never, jnp.zeros_like(x), x)
+
+    def plainly(x: Array) -> Array:
+        return jnp.where(jnp.zeros_like(never), jnp.zeros_like(x), x)
+
+    return tuned(lambda fun: jax.tree.map(fun, arrays), cpu=plainly, plain=hidden)
 
 
 def is_zero_or_one(p: Array) -> Array:

@@ -11,8 +11,8 @@ from jaxops._src.core.arguments import ArrayLike, Axis
 from jaxops._src.core.arrays import Axes, drop_axes, masked, restore_axes
 from jaxops._src.core.dtypes import float_type, widen
 from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import LogitStats, logit_stats
-from jaxops._src.numerics.slices import Slices
 
 
 def _logits(x: Array, where: Array | None) -> Array:
@@ -29,13 +29,20 @@ def _apply(
     )
 
 
-def _probabilities(x: Array, where: Array | None, axes: Axes) -> Array:
-    """The softmax, with clamps for the limits at ±inf, so that it is one kernel everywhere."""
+def _gaps(x: Array, where: Array | None, axes: Axes) -> Array:
+    """The logits less their maximum, with inf read as the largest number.
+
+    With clamps for the limits at ±inf, and no selects, an op on them is one kernel everywhere.
+    """
     x = widen(_logits(x, where))
     largest = jnp.finfo(x.dtype).max
     x = jnp.minimum(x, largest)
     row_max = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
-    e = jnp.exp(x - jnp.maximum(row_max, -largest))
+    return x - jnp.maximum(row_max, -largest)
+
+
+def _probabilities(x: Array, where: Array | None, axes: Axes) -> Array:
+    e = jnp.exp(_gaps(x, where, axes))
     return masked(e / jnp.maximum(e.sum(axes, keepdims=True), 0.5), where)
 
 
@@ -76,19 +83,32 @@ def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) ->
     return _apply(_softmax, "softmax", x, axis, where)
 
 
-def _log_softmax_value(x: Array, *, where: Array | None, axes: Axes) -> tuple[Array, LogitStats]:
-    x = _logits(x, where)
-    stats = logit_stats(x, axes)
-    return masked(stats.log_probs(x), where, -jnp.inf).astype(x.dtype), stats
+def _exponentials(gaps: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    """`exp(gaps)`, how many of them are 1, and the sum of the others, which keeps its digits."""
+    e = jnp.exp(gaps)
+    leaders, rest = (part.sum(axes, keepdims=True) for part in (jnp.floor(e), e - jnp.floor(e)))
+    return e, leaders, rest
+
+
+def _log_softmax_value(x: Array, *, where: Array | None, axes: Axes) -> tuple[Array, None]:
+    gaps = _gaps(x, where, axes)
+    _, leaders, rest = _exponentials(gaps, axes)
+    # Below an inf the gaps are finite, and must overflow.
+    has_inf = lax.stop_gradient(_logits(x, where)).max(axes, keepdims=True, initial=0) == jnp.inf
+    gaps *= jnp.where(has_inf, jnp.finfo(gaps.dtype).max, 1)
+    y = gaps - jnp.log1p(jnp.maximum(leaders - 1, 0) + rest)
+    return masked(y, where, -jnp.inf).astype(float_type(x)), None
 
 
 def _log_softmax_backward(
-    g: Array, stats: LogitStats, x: Array, *, where: Array | None, axes: Axes
+    g: Array, _: None, x: Array, *, where: Array | None, axes: Axes
 ) -> tuple[Array]:
-    rows = Slices(x, axes, where)
-    total = rows.sum(g)
-    dx = -stats.excess(_logits(x, where), rows.mask(widen(g)), total)
-    return (rows.mask(jnp.where(stats.empty, 0, dx)),)
+    e, leaders, rest = _exponentials(_gaps(platform.anew(x, g), where, axes), axes)
+    g = masked(widen(g), where)
+    inverse = jnp.minimum(leaders, 1) / jnp.maximum(leaders + rest, 0.5)  # 0 for an empty row
+    # `g - e·Σg / (leaders + rest)`, in an order that does not cancel where one `p` is nearly 1.
+    dx = g * (rest * inverse) - (e * g.sum(axes, keepdims=True) - g * leaders) * inverse
+    return (masked(dx, where),)
 
 
 _log_softmax = differentiable(_log_softmax_value, _log_softmax_backward)

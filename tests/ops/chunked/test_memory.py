@@ -5,54 +5,54 @@ from functools import partial
 import jax
 import pytest
 
-from benchmarks.chunked import CHUNKED, Sizes
-from benchmarks.memory import SETTINGS
-from jaxops import linear_cross_entropy, linear_loss
+from benchmarks.chunked import CHUNKED, Sizes, with_top_k
+from benchmarks.memory import SETTINGS, plainly, under_vmap, with_saved_dots
+from jaxops import linear_cross_entropy
 from tests.helpers import close, on_cpu, run, temporaries, workspace
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
-UNMASKED = [case for case in CHUNKED if "masked" not in case.name and "js" not in case.name]
-OF_ROWS = [case for case in UNMASKED if getattr(case.ours, "func", None) is linear_loss]
+UNMASKED = [case for case in CHUNKED if not case.masked]
+OF_ROWS = [case for case in UNMASKED if case.op == "linear_loss"]
 BUILT_IN = [case for case in UNMASKED if case not in OF_ROWS]
-OVER_A_KERNEL = [case for case in BUILT_IN if "contrastive" not in case.name]
+OVER_A_KERNEL = [case for case in BUILT_IN if "contrastive" not in case.op]
 MEAN = partial(linear_cross_entropy, reduction="mean")
 
 
 def _bytes(case, setting, sizes):
-    return [SETTINGS[setting](fun, case, sizes) for fun in (case.ours, case.stock)]
+    return [setting(fun, case, sizes) for fun in (case.ours, case.stock)]
 
 
 @pytest.mark.parametrize("case", BUILT_IN, ids=lambda case: case.name)
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", SETTINGS.values())
 def test_never_more_memory_than_stock(case, setting):
-    sizes = Sizes(16_384, 128, 0) if "contrastive" in case.name else Sizes(4096, 2048, 128_256)
+    sizes = Sizes(16_384, 128, 0) if "contrastive" in case.op else Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
     # Under `vmap` all logits are taken at once. That keeps a copy of the hidden states without
     # their NaNs, and a few numbers for each token.
-    extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0
-    if "vmap" in setting and "distillation" in case.name and not on_cpu():
+    extra = 4 * sizes.tokens * (sizes.features + 32) if setting is under_vmap else 0
+    if setting is under_vmap and "distillation" in case.op and not on_cpu():
         extra += stock  # XLA:GPU holds both sets of logits, and two cotangents
     assert ours <= stock + extra + workspace()
 
 
 @pytest.mark.parametrize("case", OF_ROWS, ids=lambda case: case.name)
-@pytest.mark.parametrize("setting", ["plainly", "`vmap` over 8", "`dots_saveable`"])
+@pytest.mark.parametrize("setting", [plainly, under_vmap, with_saved_dots])
 def test_linear_loss_takes_no_more_memory_than_stock(case, setting, request):
     """It cannot walk over classes, so it gains nothing where those are split or tokens are few."""
     old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
-    if "vmap" in setting and "top-k" in case.name and old_cpu:
+    if setting is under_vmap and case.inputs is with_top_k and old_cpu:
         reason = "all logits are taken at once, at 1.5 times stock's memory"
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     sizes = Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
-    extra = 4 * sizes.tokens * (sizes.features + 32) if "vmap" in setting else 0
+    extra = 4 * sizes.tokens * (sizes.features + 32) if setting is under_vmap else 0
     assert ours <= stock + extra + workspace()
 
 
 @pytest.mark.parametrize("case", OVER_A_KERNEL, ids=lambda case: case.name)
 def test_a_few_tokens_take_their_logits_whole(case, rng):
-    ours, stock = _bytes(case, "plainly", Sizes(32, 2048, 128_256))
+    ours, stock = _bytes(case, plainly, Sizes(32, 2048, 128_256))
     assert ours <= stock + 4 * 32 * (2048 + 32) + workspace()
     args = case.inputs(rng, Sizes(3, 32, 11))
     ours, stock = (
@@ -65,9 +65,9 @@ def test_a_few_tokens_take_their_logits_whole(case, rng):
 def test_memory_grows_with_the_sum_of_the_sizes(case):
     # An accelerator's tiles are larger, and reach their full size later.
     tokens, classes = (8192, 32_768) if on_cpu() else (32_768, 131_072)
-    base, stock = _bytes(case, "plainly", Sizes(tokens, 32, classes))
+    base, stock = _bytes(case, plainly, Sizes(tokens, 32, classes))
     assert base < stock / 5
-    assert SETTINGS["plainly"](case.ours, case, Sizes(10 * tokens, 32, 10 * classes)) < 11 * base
+    assert plainly(case.ours, case, Sizes(10 * tokens, 32, 10 * classes)) < 11 * base
 
 
 def _shapes(tokens, features, classes, *, table=False):

@@ -138,6 +138,7 @@ def test_labels_of_a_split_vocabulary_are_checked_against_the_whole(batch):
     close(losses[:4], [_stock(*batch[:3], labels)[0], nan, nan, 0])
 
 
+@pytest.mark.full
 def test_a_training_step_across_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -195,6 +195,21 @@ def test_the_shape_of_the_normalised_axes_comes_before_broadcasting():
     close(jaxops.rms_norm(np.ones((2, 2)), [1, 2], axis=0), [[1, 1], [2, 2]])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_slice_whose_first_sixteenth_is_unlike_the_rest(rng, axis):
+    x = normal(rng, 8192, 2) + np.float32([0, 1e4])
+    x[:512] += 1000
+    x = np.concatenate([x, np.full((8192, 1), 0.7, np.float32)], 1)
+    if axis:
+        x, ours = x.T, jaxops.layer_norm
+    else:
+        ours = lambda x: jaxops.batch_norm(x)[0]  # noqa: E731
+    found = run(ours, x)
+    exact = run_in_float64(partial(jax.nn.standardize, axis=axis), x)
+    close(found, exact, 1e-4, 1e-4)
+    equal(np.take(found[0], 2, 1 - axis), np.zeros(8192))
+
+
 @pytest.mark.parametrize("bad", [nan, inf, 1e30])
 def test_running_statistics_can_skip_a_bad_batch(bad):
     _, stats = jaxops.batch_norm(np.float32([[1, bad], [3, 0]]))

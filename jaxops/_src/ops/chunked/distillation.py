@@ -84,7 +84,9 @@ class _Distillation:
         dx, of_student = rescale_backward(dstudent, tile.logits, params.student)
         _, of_teacher = rescale_backward(dteacher, tile.fixed_logits, params.teacher)
         shared = jax.tree.map(jnp.add, of_student.temperature, of_teacher.temperature)
-        dparams = _Settings(of_teacher.softcap, of_student._replace(temperature=shared), ddivergence)
+        dparams = _Settings(
+            of_teacher.softcap, of_student._replace(temperature=shared), ddivergence
+        )
         return TileCotangents(dx, dparams)
 
     def label_slope(self, params: _Settings) -> Array | float:

@@ -39,7 +39,10 @@ class RowFunction:
     ) -> tuple["_Traced", _Closure]:
         """See `RowLoss`."""
         calls = [
-            (jnp.zeros((n, self.classes), operands.dtype), _widened(x[:n] for x in operands.per_token))
+            (
+                jnp.zeros((n, self.classes), operands.dtype),
+                _widened(x[:n] for x in operands.per_token),
+            )
             for n in heights
         ]
         programs, closure, communicates = closures.convert(self.fun, calls, model)

@@ -7,32 +7,42 @@ from jaxops._src.core.arguments import ArrayLike, Axis
 from jaxops._src.core.arrays import Axes, drop_axes, restore_axes
 from jaxops._src.core.dtypes import float_type
 from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.numerics.lengths import Length, measure
 from jaxops._src.numerics.moments import Center, deviations, find_center
 from jaxops._src.numerics.slices import Lazy, Slices
 
-_Saved = tuple[Center, Length, Array]
+
+def _spread(vectors: Slices) -> tuple[Center, Length]:
+    """The mean, and the length of the deviations from it."""
+    center = find_center(vectors, by_rows=True)
+    return center, measure(lambda square: vectors.sum(square(Lazy(deviations, vectors.x, center))))
+
+
+def _shrink(vectors: Slices, ddof: Array) -> Array:
+    return safe_div(1.0, safe_sqrt(vectors.count - ddof.astype(vectors.dtype)))
 
 
 def _std_value(
     x: Array, ddof: Array, *, where: Array | None, axes: Axes, keepdims: bool
-) -> tuple[Array, _Saved]:
+) -> tuple[Array, None]:
     vectors = Slices(x, axes, where)
-    center = find_center(vectors)
-    length = measure(lambda square: vectors.sum(square(Lazy(deviations, x, center))))
-    shrink = safe_div(1.0, safe_sqrt(vectors.count - ddof.astype(vectors.dtype)))
-    y = length.scaled * shrink / length.factor
-    return drop_axes(y, axes, keepdims).astype(float_type(x)), (center, length, shrink)
+    _, length = _spread(vectors)
+    y = length.scaled * _shrink(vectors, ddof) / length.factor
+    return drop_axes(y, axes, keepdims).astype(float_type(x)), None
 
 
 def _std_backward(
-    g: Array, saved: _Saved, x: Array, _: Array, *, where: Array | None, axes: Axes, keepdims: bool
+    g: Array, _: None, x: Array, ddof: Array, *, where: Array | None, axes: Axes, keepdims: bool
 ) -> tuple[Array, Array]:
-    (center, length, shrink), vectors = saved, Slices(x, axes, where)
-    g = restore_axes(g, axes, keepdims) * shrink
-    dx = vectors.map(lambda d: chain(g, length.divide(d)), Lazy(deviations, x, center))
-    return dx, chain(g, 0.5 * length.value * shrink * shrink)
+    g = restore_axes(g, axes, keepdims)
+    vectors = Slices(platform.anew(x, g), axes, where)
+    center, length = _spread(vectors)
+    shrink = _shrink(vectors, ddof)
+    d = Lazy(deviations, vectors.x, center)
+    dx = vectors.map(lambda d: chain(g * shrink, length.divide(d)), d)
+    return dx, chain(g * shrink, 0.5 * length.value * shrink * shrink)
 
 
 _std = differentiable(_std_value, _std_backward)

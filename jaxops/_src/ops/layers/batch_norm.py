@@ -11,7 +11,7 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import other_axes
 from jaxops._src.core.dtypes import float_type, wide_type, widen
 from jaxops._src.core.rule import compiled, differentiable, public
-from jaxops._src.core.sharding import AxisName, shard_like
+from jaxops._src.core.sharding import AxisName, plainly_sharded, shard_like
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.numerics.slices import Lazy, Slices
@@ -147,6 +147,7 @@ def batch_norm(
 
 @compiled
 def _running(mean: Array, variance: Array, *rest: Array, skips: bool) -> tuple[Array, Array]:
+    mean, variance, rest = plainly_sharded((mean, variance, rest))
     dtype = wide_type(mean, variance)
     batch_mean, batch_variance, n, decay, ddof = (x.astype(dtype) for x in rest)
 
@@ -220,7 +221,8 @@ def _fold(kernel: Array, *vectors: Array, axis: int) -> tuple[Array, Array]:
         shift = jnp.broadcast_to(shift, kernel.shape[axis : axis + 1])
         return (widen(kernel) * gain).astype(float_type(kernel)), shift.astype(float_type(kernel))
 
-    return jax.checkpoint(fold, prevent_cse=False)(kernel, *vectors)  # keeps no widened kernel
+    lean = jax.checkpoint(fold, prevent_cse=False)  # keeps no widened kernel
+    return lean(*plainly_sharded((kernel, *vectors)))
 
 
 @public

@@ -17,6 +17,7 @@ from jaxops._src.core.arrays import false_like, masked
 from jaxops._src.core.lanes import count_lanes, lanes_share
 from jaxops._src.core.rule import chain, compiled
 from jaxops._src.core.selective import SAVED, is_differentiated
+from jaxops._src.core.sharding import plainly_sharded
 from jaxops._src.numerics.guarded import safe_div, safe_mul
 from jaxops._src.ops.chunked.engine import all_logits
 from jaxops._src.ops.chunked.engine.devices import (
@@ -153,7 +154,8 @@ def _run(
         lambda x: jnp.broadcast_to(x, shape), (labels, where, weights)
     )
 
-    operands = operands._replace(params=params).map_heads(_with_full_bias)
+    operands = operands._replace(params=params, fixed=plainly_sharded(operands.fixed))
+    operands = operands.map_heads(_with_full_bias)
     shares = masked(jnp.ones(shape, dtype) if weights is None else weights, where)
     total_weight = shares.sum()
     if reduction == "mean":  # the factor comes before the sum, which could overflow
