@@ -27,8 +27,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-#: Without `--full`, one case in so many runs. They are primes, so that no sample keeps to one dtype.
-OF_THE_CONTRACT, OF_OTHER_TESTS, OF_SINGLE_TESTS = 29, 11, 3
+#: Without `--full`, one case in so many runs. Primes keep a sample from having just one dtype.
+OF_THE_CONTRACT, OF_OTHER_TESTS = 29, 11
 
 
 def pytest_addoption(parser):
@@ -42,11 +42,9 @@ def _sample(name, cases):
         return []
     if first.get_closest_marker("never_sampled"):
         return cases
-    if len(cases) == 1:
-        of_one_op = {"ops", "frameworks"} & {*first.nodeid.split("/")}
-        return [] if of_one_op and start % OF_SINGLE_TESTS else cases
     step = OF_THE_CONTRACT if first.path.parent.name == "contract" else OF_OTHER_TESTS
-    return cases[start % min(step, len(cases)) :: step]
+    of_one_op = {"ops", "frameworks"} & {*first.nodeid.split("/")}  # these may have no case at all
+    return cases[start % (step if of_one_op else min(step, len(cases))) :: step]
 
 
 def pytest_collection_modifyitems(config, items):

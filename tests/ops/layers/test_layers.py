@@ -207,7 +207,7 @@ def test_a_long_slice_whose_first_sixteenth_is_unlike_the_rest(rng, axis):
     found = run(ours, x)
     exact = run_in_float64(partial(jax.nn.standardize, axis=axis), x)
     close(found, exact, 1e-4, 1e-4)
-    equal(np.take(found[0], 2, 1 - axis), np.zeros(8192))
+    equal(np.take(np.asarray(found[0]), 2, 1 - axis), np.zeros(8192))
 
 
 @pytest.mark.parametrize("bad", [nan, inf, 1e30])
