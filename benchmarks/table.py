@@ -261,9 +261,10 @@ def siglip_loss(a, b, scale, bias):
 
 
 def _running(index):
-    def call(mean, variance, decay, ddof, **stats):
+    def call(mean, variance, decay, ddof, nonfinite="propagate", **stats):
         stats = jaxops.BatchStats(*(stats[f"stats.{name}"] for name in jaxops.BatchStats._fields))
-        return jaxops.update_running_stats(mean, variance, stats, decay=decay, ddof=ddof)[index]
+        options = {"decay": decay, "ddof": ddof, "nonfinite": nonfinite}
+        return jaxops.update_running_stats(mean, variance, stats, **options)[index]
 
     def reference(mean, variance, decay, ddof, **stats):
         n = stats["stats.count"]

@@ -104,6 +104,9 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
             NNX step does its model, counts as an output. Nothing of yours is donated or changed.
         **kwargs: More arguments for `fun`, which are treated in the same way.
 
+    See also:
+        `guard`
+
     Examples:
         >>> finding = jaxops.debug.find_nan(jax.grad(jnp.linalg.norm), jnp.zeros(2))
         >>> print(finding.backward, finding.cure)

@@ -43,6 +43,9 @@ def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Calla
         value: `(*args) -> y`.
         *slopes: For each argument, `(*args) -> dy/darg`.
 
+    See also:
+        `rules.define`, `testing.check_rule`
+
     Examples:
         >>> cbrt = jaxops.rules.elementwise(jnp.cbrt, lambda x: 1 / (3 * jnp.cbrt(x) ** 2))
         >>> print(jax.grad(lambda x: jnp.where(x > 0, cbrt(x), 0).sum())(jnp.array([0.0, 8.0])))
@@ -138,6 +141,9 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
             arguments are kept for you, so `saved` is often `None`.
         backward: `(g, saved, *args) -> cotangents`, a tuple with one for each argument, or `None`
             for no gradient. One of a broadcast shape is summed to its argument's.
+
+    See also:
+        `rules.elementwise`, `testing.check_rule`, `guard`
 
     Examples:
         >>> clip_gradient = jaxops.rules.define(

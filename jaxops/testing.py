@@ -21,9 +21,10 @@ def check_rule(
     r"""Checks the derivatives of `op` at `args`, and raises an `AssertionError` if one is wrong.
 
     The error names each check that failed, the argument and the worst entry. Choose small arguments
-    away from kinks, where finite differences have no one answer. An op that draws random numbers
-    must fix their dtype, or it draws others in float64. A tolerance is relative to the entry plus a
-    quarter of the median entry, so check a tail in a call of its own.
+    away from kinks, where finite differences have no one answer. They adapt their step to each
+    entry, and their own error is added to the tolerance. An op that draws random numbers must fix
+    their dtype, or it draws others in float64. A tolerance is relative to the entry plus a quarter
+    of the median entry, so check a tail in a call of its own.
 
     | check | what must hold |
     |---|---|
@@ -41,6 +42,9 @@ def check_rule(
         reference: The true function, in JAX or NumPy, which is evaluated in float64. The value is
             compared with it too. Entries where it gives NaN are not compared.
         skip: The names of checks to leave out.
+
+    See also:
+        `rules.define`, `rules.elementwise`
 
     Examples:
         >>> jaxops.testing.check_rule(jaxops.sqrt, [0.5, 4.0], reference=jnp.sqrt)

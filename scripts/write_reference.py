@@ -84,14 +84,16 @@ def _section(title, body):
     if title == "Examples":
         return f"```pycon\n{body}\n```"
     if title == "Args":
-        return re.sub(r"^(\*?\w+):", r"- `\1`:", body, flags=re.MULTILINE)
+        return re.sub(r"^(\**\w+):", r"- `\1`:", body, flags=re.MULTILINE)
+    if title == "See also":
+        body = re.sub(r"`(.*?)`", lambda name: f"[{name[0]}](#{_anchor(name[1])})", body)
     return f"{title}: {' '.join(body.split())}"
 
 
 def _prose(fun):
     """A docstring, with its sections as Markdown."""
     return re.sub(
-        r"^(Args|Returns|Examples):\n((?:    .*\n|\n(?=    ))+)",
+        r"^(Args|Returns|See also|Examples):\n((?:    .*\n|\n(?=    ))+)",
         lambda found: _section(found[1], textwrap.dedent(found[2]).rstrip()) + "\n",
         inspect.getdoc(fun) + "\n",
         flags=re.MULTILINE,

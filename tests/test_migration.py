@@ -29,7 +29,9 @@ def _fold():
 FROM_PYTORCH = {
     "cross_entropy": lambda: jaxops.softmax_cross_entropy(v.x, v.pixels, axis=1, **LIKE_PYTORCH),
     "linear_cross_entropy": lambda: jaxops.linear_cross_entropy(v.h, v.w.T, v.t, **LIKE_PYTORCH),
-    "kl_div": lambda: jaxops.softmax_kl_divergence(jnp.log(v.p), v.log_q, reduction="mean"),
+    "kl_div": lambda: (
+        jaxops.softmax_kl_divergence(jnp.log(v.p), v.log_q, reduction="sum") / len(v.p)
+    ),
     "margin_ranking_loss": lambda: jaxops.pairwise_rank_loss(v.a, v.b, 0, reduction="mean"),
     "normalize": lambda: jaxops.normalize(v.x, 1),
     "cosine_similarity": lambda: jaxops.cosine_similarity(v.x, v.matrix[None], 1),

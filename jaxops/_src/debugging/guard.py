@@ -67,6 +67,9 @@ def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
             results that are no arrays stay as they are. It may close over arrays, and take Flax and
             Equinox models. What it updates in an NNX model among its arguments is updated for you.
 
+    See also:
+        `debug.find_nan`, `rules.define`
+
     Examples:
         >>> def loss(x):
         ...     return jnp.where(x > 0, jnp.sqrt(x), 0).sum()

@@ -45,6 +45,9 @@ def sigmoid(x: ArrayLike) -> Array:
 
     The slope is computed from `x`, so it stays accurate where `y` has rounded to 1.
 
+    See also:
+        `log_sigmoid`, `silu`, `sigmoid_binary_cross_entropy`
+
     Examples:
         >>> print(f"{jax.grad(jaxops.sigmoid)(20.0):.4g}")
         2.061e-09
@@ -68,6 +71,9 @@ _log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_slope)
 def log_sigmoid(x: ArrayLike) -> Array:
     """`log(sigmoid(x))`, with the backward rule `g·sigmoid(-x)`.
 
+    See also:
+        `sigmoid`, `softplus`
+
     Examples:
         >>> print(*jax.value_and_grad(jaxops.log_sigmoid)(-200.0))
         -200.0 1.0
@@ -85,6 +91,9 @@ _softplus = elementwise(_softplus_value, _sigmoid_value)
 @public
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`, with the backward rule `g·sigmoid(x)`.
+
+    See also:
+        `log_sigmoid`, `mish`
 
     Examples:
         >>> print(*jax.value_and_grad(jaxops.softplus)(200.0))
@@ -105,6 +114,9 @@ def tanh(x: ArrayLike) -> Array:
     """The hyperbolic tangent `y`, with the backward rule `g·(1 - y²)`.
 
     The slope is computed from `x`, so it stays accurate where `y` has rounded to ±1.
+
+    See also:
+        `softsign`, `log_cosh`
 
     Examples:
         >>> print(f"{jax.grad(jaxops.tanh)(10.0):.4g}")
@@ -140,6 +152,9 @@ def mish(x: ArrayLike) -> Array:
 
     At -inf and inf the values are 0 and inf, and the slopes 0 and 1.
 
+    See also:
+        `silu`, `softplus`
+
     Examples:
         >>> print(jax.vmap(jax.grad(jaxops.mish))(jnp.array([-jnp.inf, 0, jnp.inf])))
         [0.  0.6 1. ]
@@ -164,6 +179,9 @@ def softsign(x: ArrayLike) -> Array:
     """`y = x / (1 + |x|)`, with the backward rule `g·(1 - |y|)²`.
 
     The slope is computed as `1 / (1 + |x|)²`, which does not cancel for large `x`.
+
+    See also:
+        `tanh`
 
     Examples:
         >>> print(jaxops.softsign([-jnp.inf, 1, 3]))
@@ -204,6 +222,9 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> Array:
         alpha: The depth of the negative side. It broadcasts to `x` and may be learned.
         scale: A factor on the result. It broadcasts to `x` and may be learned.
 
+    See also:
+        `selu`
+
     Examples:
         >>> print(jax.grad(jaxops.elu)(0.0, alpha=0.5))
         0.5
@@ -222,6 +243,9 @@ _selu = _with_constants(_elu_value, _elu_backward, 1.6732632423543772, 1.0507009
 @public
 def selu(x: ArrayLike) -> Array:
     """The self-normalising `elu`, with `alpha = 1.67326…` and `scale = 1.05070…`.
+
+    See also:
+        `elu`
 
     Examples:
         >>> print(jaxops.selu([-jnp.inf, 1]))
@@ -265,6 +289,9 @@ def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Ar
         rule: `"source"` gives DyNet's gradient for `x`, which omits `beta` from the second
             term and so is right only for `beta = 1`.
 
+    See also:
+        `swiglu`, `gelu`, `mish`
+
     Examples:
         >>> print(jax.vmap(jax.grad(jaxops.silu))(jnp.array([-jnp.inf, 0, jnp.inf])))
         [0.  0.5 1. ]
@@ -298,6 +325,9 @@ def swiglu(gate: ArrayLike, up: ArrayLike, beta: ArrayLike = 1.0) -> Array:
         gate: The input of the activation.
         up: The values that it gates; the two broadcast against each other.
         beta: The sharpness. It broadcasts to the result and may be learned.
+
+    See also:
+        `silu`, `geglu`
 
     Examples:
         >>> print(jaxops.swiglu([-jnp.inf, 0, 20], [5, 5, 5]))

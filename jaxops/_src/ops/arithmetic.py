@@ -24,6 +24,9 @@ def sqrt(x: ArrayLike) -> Array:
     The slope at 0 is infinite, and a negative `x` gives NaN. A zero cotangent gives a zero
     gradient all the same, so guarding the result with `jnp.where` works.
 
+    See also:
+        `safe_sqrt`, `power`, `l2_norm`
+
     Examples:
         >>> guarded = lambda x: jnp.where(x > 0, jaxops.sqrt(x), 0).sum()
         >>> print(jax.grad(guarded)(jnp.array([-1.0, 0.0, 4.0])))
@@ -42,6 +45,9 @@ _safe_sqrt = entry_by_entry(guarded.safe_sqrt, _safe_sqrt_backward)
 @public
 def safe_sqrt(x: ArrayLike) -> Array:
     """The square root, with value 0 and gradient 0 wherever `x <= 0`.
+
+    See also:
+        `sqrt`, `l2_norm`, `std`
 
     Examples:
         >>> print(*jax.value_and_grad(jaxops.safe_sqrt)(-1e-9))
@@ -65,6 +71,9 @@ def maximum(a: ArrayLike, b: ArrayLike) -> Array:
     The cotangent goes to `a` where `a > b`, and to `b` elsewhere: a tie gives all of it to
     `b`, where `jnp.maximum` splits it.
 
+    See also:
+        `minimum`
+
     Examples:
         >>> print(*jax.grad(jaxops.maximum, argnums=(0, 1))(1.0, 1.0))
         0.0 1.0
@@ -85,6 +94,9 @@ def minimum(a: ArrayLike, b: ArrayLike) -> Array:
     """The smaller of `a` and `b`, which broadcast against each other.
 
     The cotangent goes to `a` where `a < b`, and to `b` elsewhere, ties included.
+
+    See also:
+        `maximum`
 
     Examples:
         >>> print(jaxops.minimum([1, 5], 3))

@@ -47,6 +47,9 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
         approximate: `Φ(x)` is `(1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2`, as in GPT-2. With
             `False` it is the distribution function of the standard normal.
 
+    See also:
+        `geglu`, `silu`
+
     Examples:
         >>> print("{:.4g} {:.4g}".format(*jax.value_and_grad(jaxops.gelu)(-6.0)))
         -8.44e-11 -7.71e-10
@@ -75,6 +78,9 @@ def geglu(gate: ArrayLike, up: ArrayLike, approximate: bool = True) -> Array:
         gate: The input of the activation.
         up: The values that it gates; the two broadcast against each other.
         approximate: As in `gelu`.
+
+    See also:
+        `gelu`, `swiglu`
 
     Examples:
         >>> print(jaxops.geglu([0, 1, 20], 5))

@@ -36,6 +36,9 @@ def log(x: ArrayLike) -> Array:
     At 0 the value is -inf and the slope inf; below 0 both are NaN. A zero cotangent gives a zero
     gradient all the same, so guarding the result with `jnp.where` works.
 
+    See also:
+        `xlogy`, `log_sigmoid`, `log_softmax`
+
     Examples:
         >>> guarded = lambda x: jnp.where(x > 0, jaxops.log(x), 0).sum()
         >>> print(jax.grad(guarded)(jnp.array([-1.0, 0.0, 4.0])))
@@ -86,11 +89,14 @@ def power(x: ArrayLike, y: ArrayLike) -> Array:
 
     At `x = 0` the slope by `y` is 0, and that by `x` is infinite for `0 < y < 1`. A negative `x`
     needs a whole `y`, and its slope by `y` is NaN. A zero cotangent gives a zero gradient in all
-    these cases.
+    these cases. Derivatives of every order take their limits, so `x**1` has curvature 0 at 0.
 
     Args:
         x: The base.
         y: The exponent; the two broadcast against each other.
+
+    See also:
+        `sqrt`, `log`
 
     Examples:
         >>> guarded = lambda x: jnp.where(x > 0, jaxops.power(x, 0.5), 0).sum()
@@ -121,6 +127,9 @@ def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
         x: The factor.
         y: The argument of the logarithm; the two broadcast against each other.
 
+    See also:
+        `log`, `softmax_entropy`
+
     Examples:
         >>> print(jax.grad(jaxops.xlogy, 1)(0.0, 0.0), f"{jax.grad(jaxops.xlogy)(0.0, 4.0):.4f}")
         0.0 1.3863
@@ -146,6 +155,9 @@ def log_cosh(x: ArrayLike) -> Array:
     """`log(cosh(x))`, with the backward rule `g·tanh(x)`.
 
     It neither cancels near 0, where it is `x² / 2`, nor overflows far from it.
+
+    See also:
+        `tanh`
 
     Examples:
         >>> print(f"{jaxops.log_cosh(-3e-5):.3g} {jaxops.log_cosh(1000):.2f}")

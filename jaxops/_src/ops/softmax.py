@@ -75,6 +75,9 @@ def softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) ->
         axis: The axes that make up one distribution; `None` is all of them.
         where: Selects the entries that count. The others have probability 0.
 
+    See also:
+        `log_softmax`, `logsumexp`, `softmax_entropy`
+
     Examples:
         >>> print(jaxops.softmax([[1, 1, -jnp.inf], [-jnp.inf] * 3]))
         [[0.5 0.5 0. ]
@@ -121,6 +124,9 @@ def log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None
     Masked entries come out as -inf. A row that is fully masked, or all -inf, has gradient 0.
     The arguments are those of `softmax`.
 
+    See also:
+        `softmax`, `logsumexp`, `softmax_cross_entropy`
+
     Examples:
         >>> print(jaxops.log_softmax([1, 1, jnp.nan], where=[True, True, False]))
         [-0.6931 -0.6931    -inf]
@@ -158,6 +164,9 @@ def logsumexp(
         axis: The axes to reduce; `None` is all of them.
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries that count.
+
+    See also:
+        `softmax`, `log_softmax`
 
     Examples:
         >>> print(*jax.value_and_grad(jaxops.logsumexp)(jnp.full(2, -jnp.inf)))

@@ -111,6 +111,9 @@ _global_norm = differentiable(_global_norm_value, _global_norm_backward)
 def global_norm(tree: Any) -> Array:
     """The `l2_norm` of all the leaves of a pytree together, in float32 at least.
 
+    See also:
+        `clip_by_global_norm`, `l2_norm`
+
     Examples:
         >>> print(jaxops.global_norm({"w": jnp.float16([300, 400]), "b": jnp.float16(1200)}))
         1300.0
@@ -163,6 +166,9 @@ def clip_by_global_norm(tree: Any, max_norm: ArrayLike, *, nonfinite: _NonFinite
         nonfinite: What an infinite entry does. Under `"limit"` it takes the whole direction, and
             the result is finite. Under `"propagate"` every leaf becomes NaN, so that loss
             scaling and `optax.apply_if_finite` see the overflow.
+
+    See also:
+        `global_norm`
 
     Examples:
         >>> print(jaxops.clip_by_global_norm(jnp.float16([300, 400]), 1.0))

@@ -234,6 +234,9 @@ def softmax_contrastive_loss(
         chunk_size: At most this many rows, or columns, in a chunk. It changes speed, memory and
             rounding only.
 
+    See also:
+        `sigmoid_contrastive_loss`, `normalize`
+
     Examples:
         >>> print(jaxops.softmax_contrastive_loss(jnp.eye(2), jnp.eye(2), 1.0))
         [0.3133 0.3133]
@@ -273,6 +276,9 @@ def sigmoid_contrastive_loss(
         reduction: `"none"`, `"sum"`, or `"mean"` over the pairs that are kept.
         chunk_size: At most this many rows, or columns, in a chunk. It changes speed, memory and
             rounding only.
+
+    See also:
+        `softmax_contrastive_loss`, `normalize`
 
     Examples:
         >>> print(jaxops.sigmoid_contrastive_loss(jnp.eye(2), jnp.eye(2), 2.0, -1.0))

@@ -160,6 +160,9 @@ def linear_distillation_loss(
         vocab_axis_name: An axis of `shard_map` over which both kernels are split alike.
         logits_sharding: As in `linear_cross_entropy`. It holds for both sets of logits.
 
+    See also:
+        `softmax_kl_divergence`, `softmax_js_divergence`, `linear_loss`
+
     Examples:
         >>> student, teacher = jnp.zeros((4, 2)), jnp.array([[1.0, 0.0]])
         >>> print(jaxops.linear_distillation_loss(jnp.ones((1, 4)), student, [[1.0]], teacher))

@@ -80,6 +80,9 @@ def linear_cross_entropy(
             its automatic axes are taken to split the tokens. So pass this for tensor parallelism
             on an automatic mesh, or the kernel is gathered.
 
+    See also:
+        `softmax_cross_entropy`, `linear_token_stats`, `linear_loss`
+
     Examples:
         >>> hidden, kernel = jnp.ones((2, 8, 16)), jnp.zeros((16, 50_257))
         >>> labels = jnp.zeros((2, 8), int)

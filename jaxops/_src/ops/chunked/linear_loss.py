@@ -108,6 +108,9 @@ def linear_loss(
         logits_sharding: As in `linear_cross_entropy`, but `fun` needs all classes. So the kernel
             is gathered, and the axes that would split the classes split the tokens further.
 
+    See also:
+        `linear_cross_entropy`, `linear_token_stats`, `linear_distillation_loss`
+
     Examples:
         >>> def focal(logits, labels):
         ...     loss = jaxops.softmax_cross_entropy(logits, labels)

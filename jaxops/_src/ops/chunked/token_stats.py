@@ -83,6 +83,9 @@ def linear_token_stats(
         vocab_axis_name: As in `linear_cross_entropy`.
         logits_sharding: As in `linear_cross_entropy`.
 
+    See also:
+        `linear_cross_entropy`, `linear_loss`, `softmax_entropy`
+
     Examples:
         >>> stats = jaxops.linear_token_stats(jnp.eye(2), jnp.eye(2), [0, -1], ignore_index=-1)
         >>> print(stats.log_prob, stats.entropy, stats.prediction)

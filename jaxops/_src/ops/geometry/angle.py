@@ -90,6 +90,9 @@ def angle(
     Equal and opposite vectors have gradient 0. If either is zero, the angle is π/2, as
     `cosine_similarity` has it, with gradient 0. The arguments are those of that op.
 
+    See also:
+        `cosine_similarity`
+
     Examples:
         >>> print(f"{jaxops.angle([1, 0], [1, 1e-4]):.4g}")
         0.0001

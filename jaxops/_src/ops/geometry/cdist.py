@@ -194,8 +194,9 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     Close pairs far from the origin are right, and equal points are at exactly 0, with gradient 0.
     The bulk comes from matrix products. Pairs that are too close for those come from their
     differences: one by one if no point has more than four, and otherwise all pairs do, in a loop
-    over the features that is several times slower. Too close is below about 5% of the points'
-    distance from their mean with 16 features, 25% with 512, and 50% with 8192.
+    over the features that is several times slower. A pair is too close if its distance is below a
+    share of the points' distance from their mean: about 5% with 16 features, 25% with 512, and 50%
+    with 8192.
     `"cityblock"` always takes that loop. Under `vmap`, all lanes take the slowest lane's way, and
     each forms its own gradient of a set that they share. Batch axes avoid that.
 
@@ -216,6 +217,9 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
 
     Returns:
         Distances of shape `(..., N, M)`.
+
+    See also:
+        `l2_distance`, `squared_distance`, `l1_distance`, `cosine_similarity`
 
     Examples:
         >>> points = jnp.array([[0.0, 0.0], [3.0, 4.0]])

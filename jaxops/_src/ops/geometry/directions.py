@@ -55,6 +55,9 @@ def normalize(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None = None) 
         axis: The axes that make up one vector; `None` is all of them.
         where: Selects the entries that count. The others come out as 0.
 
+    See also:
+        `l2_norm`, `cosine_similarity`, `rms_norm`
+
     Examples:
         >>> print(jaxops.normalize([[3e-30, 4e-30], [0, 0]]))
         [[0.6 0.8]
@@ -163,6 +166,9 @@ def cosine_similarity(
         axis: The axes that make up one vector; `None` is all of them.
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries that count, in both operands.
+
+    See also:
+        `angle`, `normalize`, `cdist`
 
     Examples:
         >>> print(jaxops.cosine_similarity(jnp.float16([[300, 400], [0, 0]]), jnp.float16([3, 4])))

@@ -26,6 +26,9 @@ def squared_distance(
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries of the difference that count.
 
+    See also:
+        `squared_norm`, `l2_distance`, `cdist`
+
     Examples:
         >>> print(jaxops.squared_distance([[0, 0], [3, 4]], [3, 4], axis=-1))
         [25.  0.]
@@ -48,6 +51,9 @@ def l1_distance(
 
     The arguments are those of `squared_distance`.
 
+    See also:
+        `l1_norm`, `cdist`
+
     Examples:
         >>> print(jaxops.l1_distance([0, 0], [3, 4]))
         7.0
@@ -69,6 +75,9 @@ def l2_distance(
     """The `l2_norm` of `a - b`. Equal points are at 0, with gradient 0.
 
     The arguments are those of `squared_distance`.
+
+    See also:
+        `l2_norm`, `squared_distance`, `cdist`
 
     Examples:
         >>> print(jax.grad(jaxops.l2_distance)(jnp.ones(2), jnp.ones(2)))

@@ -102,6 +102,9 @@ def squared_norm(
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries that count.
 
+    See also:
+        `l2_norm`, `squared_distance`
+
     Examples:
         >>> print(jaxops.squared_norm([[1, 2], [3, 4]], axis=1))
         [ 5. 25.]
@@ -127,6 +130,9 @@ def l1_norm(
     """The sum of magnitudes `Σ|x|`, with the backward rule `sign(x)·g`, which is 0 at 0.
 
     The arguments are those of `squared_norm`.
+
+    See also:
+        `l2_norm`, `l1_distance`
 
     Examples:
         >>> print(jax.grad(jaxops.l1_norm)(jnp.array([-2.0, 0.0, 3.0])))
@@ -179,6 +185,9 @@ def l2_norm(
         where: Selects the entries that count.
         rule: `"source"` gives DyNet's plain sum of squares and its literal backward, which
             is NaN at the zero vector.
+
+    See also:
+        `squared_norm`, `normalize`, `l2_distance`, `global_norm`
 
     Examples:
         >>> print(jax.grad(jaxops.l2_norm)(jnp.zeros(3)))

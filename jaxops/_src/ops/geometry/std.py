@@ -69,6 +69,9 @@ def std(
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries that count.
 
+    See also:
+        `l2_norm`, `layer_norm`
+
     Examples:
         >>> print(jax.grad(jaxops.std)(jnp.array([4.0, 4.0, 4.0])))
         [0. 0. 0.]

@@ -81,6 +81,9 @@ def batch_norm_inference(
         epsilon: Added to the variance; the sum must be positive.
         channel_axis: The axis of `x` that holds the channels: 1 for NCHW, -1 for NHWC.
 
+    See also:
+        `batch_norm`, `fold_batch_norm`
+
     Examples:
         >>> print(jaxops.batch_norm_inference([[1000001.0]], None, None, [1e6], [2], epsilon=0))
         [[0.7071]]
@@ -123,6 +126,9 @@ def batch_norm(
     Returns:
         The normalised array, and the statistics for `update_running_stats`, which carry no
             gradient.
+
+    See also:
+        `update_running_stats`, `batch_norm_inference`, `group_norm`
 
     Examples:
         >>> y, stats = jaxops.batch_norm([[9999.0], [10000.0], [10001.0]])
@@ -190,6 +196,9 @@ def update_running_stats(
     Returns:
         The new mean and variance.
 
+    See also:
+        `batch_norm`, `batch_norm_inference`
+
     Examples:
         >>> _, stats = jaxops.batch_norm([[1.0], [3.0]])
         >>> print(*jaxops.update_running_stats([0], [1], stats, decay=0.9, ddof=1))
@@ -254,6 +263,9 @@ def fold_batch_norm(
 
     Returns:
         The new kernel and bias, both in the kernel's dtype.
+
+    See also:
+        `batch_norm_inference`
 
     Examples:
         >>> print(*jaxops.fold_batch_norm([[6.0]], None, [1], [5], [2], [4], epsilon=0))

@@ -47,6 +47,9 @@ def group_norm(
         channel_axis: The axis of `x` that holds the channels: 1 for NCHW, -1 for NHWC.
         where: Selects the entries that count. The others come out as 0.
 
+    See also:
+        `layer_norm`, `batch_norm`
+
     Examples:
         >>> print(jaxops.group_norm([[999.0, 1001.0, 0.0, 4.0]], groups=2, epsilon=0))
         [[-1.  1. -1.  1.]]

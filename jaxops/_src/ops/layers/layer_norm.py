@@ -62,6 +62,9 @@ def layer_norm(
         epsilon: Added to the variance. With 0, a constant vector gives `bias`.
         where: Selects the entries that count. The others come out as 0.
 
+    See also:
+        `rms_norm`, `group_norm`, `batch_norm`
+
     Examples:
         >>> print(jaxops.layer_norm([9999.0, 10000.0, 10001.0]))
         [-1.2247  0.      1.2247]
@@ -82,6 +85,9 @@ def rms_norm(
 
     With `r = 1 / √(mean(x²) + epsilon)`, `z = x·r` and `h = g·scale`, the value is `z·scale`
     and the backward rule is `r·(h - z·mean(h·z))`. The arguments are those of `layer_norm`.
+
+    See also:
+        `layer_norm`, `normalize`
 
     Examples:
         >>> print(jaxops.rms_norm(jnp.float16([300, -300])))

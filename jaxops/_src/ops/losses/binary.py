@@ -75,7 +75,7 @@ def binary_log_loss(
     - The backward reads `p = 0` as `tiny` and `p = 1` as `1 - eps`, and clips the slope to
       `±1 / tiny`. A cotangent of 4 or more times that slope overflows.
 
-    Behind a saturated sigmoid any loss on probabilities has no gradient. If you have the
+    A probability that has rounded to 0 or 1 passes no gradient back to its logit. If you have the
     logits, use `sigmoid_binary_cross_entropy`.
 
     Args:
@@ -85,6 +85,9 @@ def binary_log_loss(
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected entries.
         rule: `"source"` gives DyNet's gradient for `targets`, which is the rule for `probs`
             with its arguments swapped, and is not the derivative.
+
+    See also:
+        `sigmoid_binary_cross_entropy`
 
     Examples:
         >>> print(jaxops.binary_log_loss([1.0, 0.5, 0.0], 1))
@@ -135,6 +138,9 @@ def sigmoid_binary_cross_entropy(
         pos_weight: The weight of the positive term, which broadcasts to `logits`.
         where: Selects the entries that count.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected entries.
+
+    See also:
+        `binary_log_loss`, `sigmoid_loss`, `sigmoid_contrastive_loss`
 
     Examples:
         >>> print(jaxops.sigmoid_binary_cross_entropy([jnp.inf, 0, -100], 1))
@@ -209,6 +215,9 @@ def sigmoid_loss(
         loss: The loss, from the table.
         where: Selects the entries that count.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected entries.
+
+    See also:
+        `sigmoid_binary_cross_entropy`
 
     Examples:
         >>> print(jaxops.sigmoid_loss([-100, 0], [1, 0], loss="cross_entropy"))

@@ -174,6 +174,9 @@ def softmax_cross_entropy(
         reduction: `"none"`, `"sum"` or `"mean"`. With indices and `class_weights`, the mean
             divides by the sum of the selected labels' weights, and otherwise by their number.
 
+    See also:
+        `linear_cross_entropy`, `softmax_kl_divergence`
+
     Examples:
         >>> logits = [[1, 1, -jnp.inf], [jnp.nan, 0, 0]]
         >>> print(jaxops.softmax_cross_entropy(logits, [0, -100], ignore_index=-100))

@@ -61,6 +61,9 @@ def softmax_entropy(
         where: Selects the examples that count; it has no class axis.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected examples.
 
+    See also:
+        `linear_token_stats`, `softmax_kl_divergence`
+
     Examples:
         >>> print(f"{jaxops.softmax_entropy([1, 1, -jnp.inf]):.4f}")
         0.6931
@@ -163,6 +166,9 @@ def softmax_kl_divergence(
         where: Selects the examples that count; it has no class axis.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected examples.
 
+    See also:
+        `softmax_js_divergence`, `softmax_cross_entropy`, `linear_distillation_loss`
+
     Examples:
         >>> logits = [1, 1, -jnp.inf]
         >>> print(jaxops.softmax_kl_divergence(logits, logits))
@@ -196,6 +202,9 @@ def softmax_js_divergence(
         axis: The axis of the classes.
         where: Selects the examples that count; it has no class axis.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected examples.
+
+    See also:
+        `softmax_kl_divergence`, `linear_distillation_loss`
 
     Examples:
         >>> print(f"{jaxops.softmax_js_divergence([0, 1, -130], [1, 0, -140]):.6f}")

@@ -46,6 +46,9 @@ def pairwise_rank_loss(
         where: Selects the pairs that count.
         reduction: `"none"`, `"sum"`, or `"mean"` over the selected pairs.
 
+    See also:
+        `softmax_contrastive_loss`
+
     Examples:
         >>> print(jaxops.pairwise_rank_loss([3.0, 1.5, 0.0], 1.0))
         [0.  0.5 2. ]

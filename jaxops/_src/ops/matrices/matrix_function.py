@@ -116,14 +116,16 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
     singular matrix negative, so for a deficient rank take `lambda x: jnp.sqrt(x + epsilon)`.
 
     Second and higher derivatives need distinct eigenvalues. They lose as many digits as two
-    eigenvalues share, and are NaN where two are equal to within rounding. For the orthogonal factor
-    of any matrix, see `polar`.
+    eigenvalues share, and are NaN where two are equal to within rounding.
 
     Args:
         fun: A differentiable function of one real number, which is applied to each eigenvalue by
             itself. What it closes over gets its gradient too.
         a: Matrices, of shape `(..., n, n)`. Only the symmetric part `(a + aᵀ) / 2` counts, so the
             gradient is symmetric.
+
+    See also:
+        `polar`, `guard`
 
     Examples:
         >>> print(jax.grad(lambda a: jaxops.matrix_function(jnp.sqrt, a).sum())(4 * jnp.eye(2)))

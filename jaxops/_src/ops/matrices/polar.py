@@ -109,12 +109,15 @@ def polar(a: ArrayLike, *, proper: bool = False) -> Array:
     singular values are 0, or if the determinant is negative and the two smallest are equal. There,
     and within rounding of there, you get one of the nearest matrices. The gradient is then finite,
     and leaves out the directions that are not determined; higher derivatives have no meaning. A
-    matrix that is not finite gives NaN. For a function of the eigenvalues, see `matrix_function`.
+    matrix that is not finite gives NaN.
 
     Args:
         a: Matrices, of shape `(..., rows, columns)`.
         proper: Gives the nearest rotation, whose determinant is 1, as in Kabsch's alignment. The
             matrices must be square.
+
+    See also:
+        `matrix_function`
 
     Examples:
         >>> print(jax.grad(lambda a: jaxops.polar(a)[0, 1])(4 * jnp.eye(2)))
