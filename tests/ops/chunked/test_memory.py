@@ -12,7 +12,12 @@ from tests.helpers import close, on_cpu, run, temporaries, workspace
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
-UNMASKED = [case for case in CHUNKED if not case.masked]
+# The JS divergence walks as the KL does, and takes twice as long to compile.
+UNMASKED = [
+    case
+    for case in CHUNKED
+    if not case.masked and getattr(case.ours, "keywords", {}).get("divergence") != "js"
+]
 OF_ROWS = [case for case in UNMASKED if case.op == "linear_loss"]
 BUILT_IN = [case for case in UNMASKED if case not in OF_ROWS]
 OVER_A_KERNEL = [case for case in BUILT_IN if "contrastive" not in case.op]
