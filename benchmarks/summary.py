@@ -46,7 +46,10 @@ def _large(runs: Sequence[Run]) -> Iterator[list[str]]:
             dtypes = ("bfloat16" if run.target else "float32" for run in runs)
             speeds = [number(r.ratio(case, against, d)) for r, d in zip(runs, dtypes, strict=True)]
             both = [first.figures(case, e, "float32", first.size) for e in ("jaxops", entrant)]
-            memory = " / ".join(f"{f['temporary_bytes'] / 2**20:.0f}" for f in both)
+            sizes = [f["temporary_bytes"] for f in both]
+            if entrant == "stock":
+                sizes[1] = first.best_stock(case, "float32", "temporary_bytes")
+            memory = " / ".join(f"{size / 2**20:.0f}" for size in sizes)
             errors = " / ".join(f"{f['error']:.0e}" if f["error"] else "NaN" for f in both)
             yield [f"`{case}`", entrant, *speeds, memory, errors]
 
@@ -72,11 +75,11 @@ def summary(runs: Sequence[Run]) -> str:
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     found = ((name, _verdicts(*setting)) for name, *setting in _settings(runs))
-    ops = table(["", "mean", "faster", "slower", "ties"], ([name, *v] for name, v in found if v))
+    ops = table(["", "mean speed-up", "jaxops is faster", "jaxops is slower", "ties"], ([name, *v] for name, v in found if v))
     header = [
         "",
         "against",
-        *(run.label for run in runs),
+        *(f"speed-up, {run.label}" for run in runs),
         "MiB of temporaries, jaxops / other",
         "error, jaxops / other",
     ]

@@ -95,12 +95,14 @@ class _Softmax:
         products, zero = _products(tile), jnp.zeros_like(g.losses)
         x = scale_logits(products, params.scale)
         dterms = Terms(g.losses / 2 if self.symmetric else g.losses, zero, zero)
-        dx = logits_cotangent(dterms, summary.row, x, tile.positions, 1)
+        # In one pass, the cotangents of the rows and of the columns take the CPU twice as long.
+        dx = platform.reread(logits_cotangent(dterms, summary.row, x, tile.positions, 1))
         if summary.column is not None:
             dturned, turned = jax.tree.map(lambda x: x[tile.classes].T, (dterms, summary.column))
             has_loss = (x != -jnp.inf) & (tile.classes < x.shape[0])[None]
             dx += masked(logits_cotangent(dturned, turned, x, tile.classes[None], 0), has_loss)
-        dlogits, dscale = scale_logits_backward(masked(dx, x != -jnp.inf), products, params.scale)
+        dx = platform.reread(masked(dx, x != -jnp.inf))
+        dlogits, dscale = scale_logits_backward(dx, products, params.scale)
         return TileCotangents(dlogits, _Affine(dscale, jnp.zeros_like(dscale)))
 
     def label_slope(self, params: _Affine) -> Array:

@@ -62,7 +62,7 @@ class Likelihood:
     @property
     def traits(self) -> Traits:
         """See `ChunkLoss`."""
-        return Traits(exponential=not self.smooth)
+        return Traits(exponential=not self.smooth, summaries=2 if self.statistics else 1)
 
     def _with_likeliest(self, by_label: Summary, x: Array, tile: Tile) -> TokenSummary:
         by_likeliest = summarize_by_likeliest(x, tile.classes) if self.statistics else None

@@ -80,6 +80,8 @@ class Traits(NamedTuple):
     """Whether a tile must hold all tokens."""
     exponential: bool = False
     """Whether it is an `ExponentialLoss`."""
+    summaries: int = 1
+    """How many it makes of a tile at once. Each takes arrays of the tile's size."""
     reads_rows: bool = False
     """Whether it is, or came from, a `RowLoss`. A tile must then hold all classes."""
     communicates: bool = False
