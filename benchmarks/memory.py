@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.cases import Case, Function
+from benchmarks.cases import OTHER_STOCK, Case, Function
 from benchmarks.chunked import CHUNKED, Sizes
 from benchmarks.report import number, table
 
@@ -88,8 +88,14 @@ SETTINGS: dict[str, Callable[[Function, Case, Sizes], int]] = {
 }
 
 
+def ours_and_stock(case: Case, measure: Callable[[Function], int]) -> tuple[int, int]:
+    """The bytes of ours, and those of the leanest stock form."""
+    stock = filter(None, (case.stock, case.rivals.get(OTHER_STOCK)))
+    return measure(case.ours), min(map(measure, stock))
+
+
 def _row(case: Case, measures: Iterator[Callable[[Function], int]]) -> list[str]:
-    pairs = ([measure(fun) / 2**20 for fun in (case.ours, case.stock)] for measure in measures)
+    pairs = ([size / 2**20 for size in ours_and_stock(case, measure)] for measure in measures)
     return [f"`{case.name}`", *(" / ".join(map(number, pair)) for pair in pairs)]
 
 
@@ -109,7 +115,7 @@ def main() -> None:
         grown = (Sizes(*np.multiply((a, 1, b), (4096, 256, 32_768)).tolist()) for a, b in _GROWTH)
         return _row(case, (partial(plainly, case=case, sizes=sizes) for sizes in grown))
 
-    print(f"MiB of temporaries, jaxops for stock, in float32 on JAX {jax.__version__}\n")
+    print(f"MiB of temporaries, jaxops / stock, in float32 on JAX {jax.__version__}\n")
     print("4096 tokens × 2048 × 128,256 classes, or 65,536 pairs × 512:\n")
     print(table(["", *SETTINGS], map(settings, cases)))
     print("Multiples of 4096 tokens or pairs, and of 32,768 classes, at 256 features:\n")

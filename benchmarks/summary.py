@@ -75,7 +75,10 @@ def summary(runs: Sequence[Run]) -> str:
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     found = ((name, _verdicts(*setting)) for name, *setting in _settings(runs))
-    ops = table(["", "mean speed-up", "jaxops is faster", "jaxops is slower", "ties"], ([name, *v] for name, v in found if v))
+    ops = table(
+        ["", "mean speed-up", "jaxops is faster", "jaxops is slower", "ties"],
+        ([name, *v] for name, v in found if v),
+    )
     header = [
         "",
         "against",

@@ -196,7 +196,9 @@ def _by_classes(call: Call, on: Platform) -> Plan:
         rows = max(on.tokens, _SMALL // call.classes)
         height = _even_size(call.tokens, min(rows, call.chunk_size or rows))
     rows = height * call.lanes if height else tokens
-    width = min(on.logits // max(1, rows * call.traits.summaries), -(-call.classes // on.class_parts))
+    width = min(
+        on.logits // max(1, rows * call.traits.summaries), -(-call.classes // on.class_parts)
+    )
     width = max(width, _FEWEST_CLASSES, _SMALL // max(1, tokens, call.features))
     return Plan(Form.SUMMARY, height, _even_size(call.classes, call.chunk_size or width))
 
