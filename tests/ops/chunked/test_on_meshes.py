@@ -106,15 +106,17 @@ def test_a_split_vocabulary_matches_one_device(batch, data, model, check_vma):
     assert moves == []
 
 
+def _other_loss(name, hidden, kernel, bias, labels, **options):
+    options |= {"where": labels > 8, "chunk_size": 3}
+    if name == "distillation":
+        return linear_distillation_loss(hidden, kernel, hidden[:, :2], kernel[2:4], **options)
+    stats = linear_token_stats(hidden, kernel, labels, bias=bias, **options)
+    return stats.log_prob + stats.entropy + stats.prediction.astype(float)
+
+
 @pytest.mark.parametrize("name", ["statistics", "distillation"])
 def test_the_other_losses_with_a_split_vocabulary(batch, name):
-    def fun(hidden, kernel, bias, labels, **options):
-        options |= {"where": labels > 8, "chunk_size": 3}
-        if name == "distillation":
-            return linear_distillation_loss(hidden, kernel, hidden[:, :2], kernel[2:4], **options)
-        stats = linear_token_stats(hidden, kernel, labels, bias=bias, **options)
-        return stats.log_prob + stats.entropy + stats.prediction.astype(float)
-
+    fun = partial(_other_loss, name)
     split = jax.shard_map(
         partial(fun, vocab_axis_name="model"),
         mesh=mesh(data=2, model=2),
@@ -267,13 +269,7 @@ def test_a_reduced_kernel_gets_a_gradient_that_is_not_summed_yet(batch, reductio
 
 @pytest.mark.parametrize("name", ["statistics", "distillation"])
 def test_the_other_losses_take_the_sharding_of_their_logits(batch, name):
-    def fun(hidden, kernel, bias, labels, **options):
-        options |= {"where": labels > 8, "chunk_size": 3}
-        if name == "distillation":
-            return linear_distillation_loss(hidden, kernel, hidden[:, :2], kernel[2:4], **options)
-        stats = linear_token_stats(hidden, kernel, labels, bias=bias, **options)
-        return stats.log_prob + stats.entropy + stats.prediction.astype(float)
-
+    fun = partial(_other_loss, name)
     split = NamedSharding(mesh(data=2, model=2), P("data", "model"))
     close(_run(partial(fun, logits_sharding=split), batch)[0], _run(fun, batch)[0], *LOOSE)
 

@@ -67,8 +67,9 @@ def _angle_backward(
     unit_a, unit_b, gap = left.read(u, v, Lazy(_gap, u, v, sign))
     across_a = (gap - radial * unit_a) * (sign * inverse_sine)
     across_b = (sign * (radial - short * short) * unit_b - gap) * inverse_sine
-    da, db = length_a.divide(across_a), length_b.divide(across_b)
-    return left.mask(chain(g, da)), left.mask(chain(g, db))
+    da = length_a.divide_cotangent(chain(g, across_a))
+    db = length_b.divide_cotangent(chain(g, across_b))
+    return left.mask(da), left.mask(db)
 
 
 _angle = differentiable(_angle_value, _angle_backward)
