@@ -12,7 +12,7 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core import linearity
 from jaxops._src.core.dtypes import float_type, is_float, is_key, wide_type
 from jaxops._src.core.guard import guarded
-from jaxops._src.core.rule import SELECTORS, differentiable, mapped_with
+from jaxops._src.core.rule import differentiable, mapped_with, take_selectors
 from jaxops._src.ops import elementwise as frame
 
 __all__ = ["define", "elementwise"]
@@ -190,7 +190,7 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
             label = f"args{jax.tree_util.keystr(path)}"
             return x if type(x) in (int, bool) or is_key(x) else check.real(name, label, x)
 
-        selectors = {key: options.pop(key) for key in SELECTORS if key in options}
+        selectors = take_selectors(options)
         for key, value in options.items():
             if isinstance(value, Array) or not isinstance(value, Hashable):
                 raise TypeError(

@@ -96,10 +96,8 @@ def _slope(fun: Any, args: Arrays, g: Floats, k: int, i: int) -> tuple[float, fl
         x.flat[i] += t * scale
         return _flat(fun([*args[:k], x, *args[k + 1 :]]))
 
-    found, value = (
-        central_difference(moved, max(min(size, 1) / scale, 2.0**-16 * size / scale)),
-        moved(0),
-    )
+    found = central_difference(moved, max(min(size, 1), 2.0**-16 * size) / scale)
+    value = moved(0)
     changes = (found.slope != 0) & np.isfinite(value)
     if not changes.any():  # by less than its rounding, if at all
         rounding = np.abs(g * found.rounding)[np.isfinite(value)].max(initial=0)
@@ -113,10 +111,11 @@ def _differences(fun: Any, args: Arrays, g: Arrays) -> Iterator[tuple[Floats, Fl
         raise AssertionError(
             "finite differences need float64 results; pass a `reference` that has them"
         )
+    weights = _flat(g)
     for k, x in enumerate(args):
         slopes, noise = np.full(x.shape, np.nan), np.zeros(x.shape)
         for i in np.random.default_rng(0).permutation(x.size)[:_SAMPLES]:
-            slopes.flat[i], noise.flat[i] = _slope(fun, args, _flat(g), k, i)
+            slopes.flat[i], noise.flat[i] = _slope(fun, args, weights, k, i)
         yield np.where(np.isfinite(slopes), slopes, np.nan), noise
 
 

@@ -15,6 +15,11 @@ def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating))
 
 
+def is_inexact(aval: Any) -> bool:
+    """Whether a JAX type is that of real or complex floats. A token's has no dtype."""
+    return bool(jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact))
+
+
 def is_key(x: Any) -> bool:
     """Whether `x` is an array of random keys."""
     return isinstance(x, Array) and bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))

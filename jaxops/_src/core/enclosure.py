@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.ref import AbstractRef
 
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.guard import run_guarded
 from jaxops._src.core.jaxprs import opened
 from jaxops._src.core.lanes import is_mapped
@@ -70,19 +70,17 @@ def call(*operands: Any, jaxpr: Any, tangent_count: int) -> Sequence[Any]:
     return run_guarded(jaxpr, origins, *operands, forward=True)
 
 
-def _is_inexact(x: Any) -> bool:
-    return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
-
-
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero) and _is_inexact(t)]
+    given = ((i, t) for i, t in enumerate(tangents) if not isinstance(t, ad.Zero))
+    moving = [i for i, t in given if is_inexact(jax.typeof(t))]
     moved: list[int] = []
 
     def linearized(*primals: Any) -> Any:
         def of_moving(*xs: Any) -> tuple[list[Any], Any]:
             ys = call(*_merged(primals, moving, xs), **params)
             kinds = set(map(type, xs))  # a result that depends on them is a tracer of their kind
-            moved.extend(i for i, y in enumerate(ys) if type(y) in kinds and _is_inexact(y))
+            depending = (i for i, y in enumerate(ys) if type(y) in kinds)
+            moved.extend(i for i in depending if is_inexact(jax.typeof(ys[i])))
             return _picked(ys, moved), ys
 
         return jax.linearize(of_moving, *_picked(primals, moving), has_aux=True)[1:]

@@ -34,9 +34,8 @@ def pooled_if_shared(pool: Callable[..., Array], a: Array, b: Array) -> tuple[Ar
     def _(size: int, mapped: Any, *stats: Array) -> Any:
         if all(mapped) or size == 0:
             return both(*stats), tuple(mapped)
-        return both(*(pool(x, 0) if m else x for x, m in zip(stats, mapped, strict=True))), (
-            False,
-        ) * 2
+        pooled = (pool(x, 0) if m else x for x, m in zip(stats, mapped, strict=True))
+        return both(*pooled), (False, False)
 
     return both(a, b)
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.jaxprs import CALLS, opened, scan_layout
 
 T = TypeVar("T")
@@ -55,14 +55,14 @@ class Origins(NamedTuple):
     results: list[Origin]
 
 
-def _is_inexact(v: Any) -> bool:
-    return bool(jnp.issubdtype(getattr(v.aval, "dtype", bool), jnp.inexact))
-
-
 def cotangent_operand(eqn: Any, origins: Sequence[Origin]) -> int | None:
     """The operand that is a cotangent, if the equation is a product of one and something else."""
     places = PRODUCTS.get(eqn.primitive.name, ())
-    if not places or not all(map(_is_inexact, eqn.invars[:2])) or origins[0] == origins[1]:
+    if (
+        not places
+        or not all(is_inexact(v.aval) for v in eqn.invars[:2])
+        or origins[0] == origins[1]
+    ):
         return None
     k = origins.index(Origin.COTANGENT if Origin.COTANGENT in origins[:2] else Origin.ZEROS)
     return k if k in places else None
@@ -116,7 +116,7 @@ def _of_results(eqn: Any, origins: Sequence[Origin]) -> Sequence[Origin]:
     if set(origins) - {Origin.OTHER} and (inner := inner_jaxprs(eqn, origins)):
         results = (follow(each.jaxpr, each.origins).results for each in inner)
         return list(map(max, zip(*results, strict=True)))
-    floats = (origin for v, origin in zip(eqn.invars, origins, strict=True) if _is_inexact(v))
+    floats = (origin for v, origin in zip(eqn.invars, origins, strict=True) if is_inexact(v.aval))
     return [max(floats, default=Origin.OTHER)] * len(eqn.outvars)
 
 
@@ -126,7 +126,7 @@ def follow(closed: Any, origins: Sequence[Origin]) -> Origins:
     known, operands = dict(zip(jaxpr.invars, origins, strict=True)), []
 
     def read(v: Any) -> Origin:
-        if not _is_inexact(v):
+        if not is_inexact(v.aval):
             return Origin.OTHER
         if isinstance(v, Literal):
             return Origin.OTHER if np.any(v.val) else Origin.ZEROS

@@ -90,7 +90,8 @@ def _as_one_step(fun: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return jax.tree.map(jnp.copy, results)
 
 
-def _take_selectors(options: dict[str, Any]) -> dict[str, Any]:
+def take_selectors(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the `SELECTORS` from a call's keywords, and returns them."""
     return {name: options.pop(name) for name in SELECTORS if name in options}
 
 
@@ -106,7 +107,7 @@ def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
     jitted = jax.jit(op, static_argnums=0, inline=True)
 
     def call(*args: Any, **options: Any) -> Any:
-        selectors = _take_selectors(options)
+        selectors = take_selectors(options)
         return jitted(tuple(options.items()), *args, **selectors)
 
     return call
@@ -144,7 +145,7 @@ def differentiable(
     """
 
     def op(*args: Any, **options: Any) -> Any:
-        selectors = _take_selectors(options)
+        selectors = take_selectors(options)
         no_gradients = dict.fromkeys(selectors)  # a closure over the arrays would leak them
         structure: Any  # jaxlib's PyTreeDef has no annotations
         inputs, structure = jax.tree.flatten(

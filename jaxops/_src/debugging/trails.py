@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging.places import Place
 
 Mask = NDArray[np.bool_]
@@ -138,7 +138,7 @@ class Value(NamedTuple):
 
 def bad_entries(x: Any) -> Mask | None:
     """Where `x` is NaN or infinite; `None` if nowhere."""
-    if not jnp.issubdtype(getattr(jax.typeof(x), "dtype", bool), jnp.inexact):
+    if not is_inexact(jax.typeof(x)):
         return None
     finite = np.isfinite(np.asarray(x))
     if finite.all():
