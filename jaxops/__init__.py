@@ -10,7 +10,6 @@ from jaxops import rules as rules
 from jaxops import testing as testing
 from jaxops._src import aliases as _aliases
 from jaxops._src.core.rule import forward_mode
-from jaxops._src.debugging.guard import guard
 from jaxops._src.ops.activations import (
     elu,
     log_sigmoid,
@@ -64,6 +63,7 @@ from jaxops._src.ops.matrices.polar import polar
 from jaxops._src.ops.shapes import broadcast_dynamic_shape
 from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
+from jaxops._src.programs.guard.transform import guard
 
 __version__ = "0.1.0"
 

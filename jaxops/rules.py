@@ -11,9 +11,9 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core import linearity
 from jaxops._src.core.dtypes import float_type, is_float, is_key, wide_type
-from jaxops._src.core.guard import guarded
 from jaxops._src.core.rule import differentiable, mapped_with, take_selectors
 from jaxops._src.ops import elementwise as frame
+from jaxops._src.programs.guard.products import guarded
 
 __all__ = ["define", "elementwise"]
 

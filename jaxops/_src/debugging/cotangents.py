@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxops._src.core.guard import guarded_step
-from jaxops._src.core.origins import PRODUCTS, Origin
 from jaxops._src.debugging.places import Place
 from jaxops._src.debugging.trails import Lineage, Value
+from jaxops._src.programs.guard.origins import PRODUCTS, Origin
+from jaxops._src.programs.guard.products import guarded_step
 
 
 def _ages(inputs: Sequence[Value], place: Place) -> dict[int, int]:

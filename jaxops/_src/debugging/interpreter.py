@@ -11,12 +11,12 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.ref import AbstractRef
 
-from jaxops._src.core import enclosure
-from jaxops._src.core.jaxprs import called, evaluate, opened, scan_layout
-from jaxops._src.core.origins import solver
 from jaxops._src.debugging import blame, cotangents
 from jaxops._src.debugging.places import Place
 from jaxops._src.debugging.trails import Blame, Event, Trail, Value, bad_entries
+from jaxops._src.programs.guard import primitive as enclosure
+from jaxops._src.programs.guard.origins import solver
+from jaxops._src.programs.jaxprs import called, evaluate, opened, scan_layout
 
 
 def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Value:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.core import closures
 from jaxops._src.core.dtypes import is_float, widen
-from jaxops._src.core.guard import guarded
 from jaxops._src.core.rule import chain
 from jaxops._src.ops.chunked.engine.loss import Operands, Results, TileCotangents, Tiles, Traits
 from jaxops._src.ops.chunked.engine.tile import Tile
+from jaxops._src.programs import closures
+from jaxops._src.programs.guard.products import guarded
 
 _Closure = list[Array]
 _Rows = tuple[Array, ...]

@@ -10,11 +10,9 @@ import numpy as np
 from jax import Array
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core import closures
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import false_like, one_or_nan
 from jaxops._src.core.dtypes import wide_type
-from jaxops._src.core.enclosure import enclose
 from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.ops.matrices.stacks import (
     check_matrices,
@@ -24,6 +22,8 @@ from jaxops._src.ops.matrices.stacks import (
     symmetric,
     whole,
 )
+from jaxops._src.programs import closures
+from jaxops._src.programs.guard.primitive import enclose
 
 _OP = "matrix_function"
 _Closure = list[Array]

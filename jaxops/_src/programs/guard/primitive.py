@@ -16,10 +16,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.ref import AbstractRef
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.core.guard import run_guarded
-from jaxops._src.core.jaxprs import opened
 from jaxops._src.core.lanes import is_mapped
-from jaxops._src.core.origins import Origin
+from jaxops._src.programs.guard.origins import Origin
+from jaxops._src.programs.guard.products import run_guarded
+from jaxops._src.programs.jaxprs import opened
 
 #: Its parameters are `jaxpr`, and `tangent_count`: how many of its last operands are tangents.
 guard_p = Primitive("guard")

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.core.jaxprs import CALLS, opened, scan_layout
+from jaxops._src.programs.jaxprs import CALLS, opened, scan_layout
 
 T = TypeVar("T")
 

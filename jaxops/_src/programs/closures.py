@@ -13,8 +13,8 @@ from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.core.dtypes import is_float, widen
-from jaxops._src.core.jaxprs import opened
 from jaxops._src.core.sharding import vary_as, vary_together, varying
+from jaxops._src.programs.jaxprs import opened
 
 
 class Converted(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxops._src.core.jaxprs import as_written, evaluate, opened
 from jaxops._src.core.lanes import max_over_lanes
-from jaxops._src.core.origins import (
+from jaxops._src.core.sharding import layout
+from jaxops._src.programs.guard.origins import (
     PRODUCTS,
     Inner,
     Origin,
@@ -20,7 +20,7 @@ from jaxops._src.core.origins import (
     follow,
     inner_jaxprs,
 )
-from jaxops._src.core.sharding import layout
+from jaxops._src.programs.jaxprs import as_written, evaluate, opened
 
 _Compute = Callable[..., Array]
 

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core.enclosure import enclose
+from jaxops._src.programs.guard.primitive import enclose
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -1,0 +1,1 @@
+"""`guard`, which cancels the NaNs of a derivative whose right value is known."""
