@@ -22,10 +22,11 @@ from benchmarks.cases import CASES, REAL, SIZES, Case
 from benchmarks.chunked import CHUNKED
 from benchmarks.compilers import TARGETS
 from benchmarks.estimates import estimate
+from benchmarks.guarded import GUARDED
 from benchmarks.models import MODELS
 from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
-from benchmarks.steps import GUARDED, STEPS
+from benchmarks.steps import STEPS
 from benchmarks.summary import summary
 
 # Without these, glibc returns every large array to the system, and the page faults of taking
@@ -35,7 +36,7 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-_ALL = CASES + CHUNKED + STEPS + [GUARDED] + MODELS
+_ALL = CASES + CHUNKED + STEPS + GUARDED + MODELS
 
 
 def _arguments() -> argparse.Namespace:

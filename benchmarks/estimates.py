@@ -38,7 +38,7 @@ def _lower(devices: Sequence[Any], case: Case, fun: Function, args: Any, dtype: 
 def _figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype: str) -> Any:
     lowered = _lower(devices, case, fun, case.inputs(None, SIZES[size]), dtype)
     compiled = lowered.compile()
-    seconds, kernels, bytes_sent = cost(compiled.as_text(), devices[0].platform)
+    seconds, kernels, bytes_sent, branches = cost(compiled.as_text(), devices[0].platform)
     alone = {}
     if case.group in OF_ONE_OP:
         args = lowered.args_info[0][1:]
@@ -52,6 +52,7 @@ def _figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype
         **alone,
         "vjp": seconds,
         "kernels": kernels,
+        "branches": branches,
         "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
         "lines": len(lowered.as_text().splitlines()),
         **({"sent_bytes": bytes_sent} if case.mesh is not None else {}),

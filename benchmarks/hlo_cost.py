@@ -24,6 +24,8 @@ class Cost(NamedTuple):
     kernels: int = 0
     bytes_sent: float = 0.0
     """What each device sends to the others."""
+    branches: int = 0
+    """At each of these, a GPU waits until the host has read the condition."""
 
 
 def cost(hlo: str, platform: str) -> Cost:
@@ -123,7 +125,8 @@ def _step_cost(step: _Step, steps: dict[str, _Step], bodies: dict[str, str], pla
     if step.opcode == "conditional":
         branches = re.findall(r"_computations?=(\{.*?\}|\S+)", step.text)
         names = re.findall(r"%([\w.-]+)", " ".join(branches))
-        return min(_cost(branch, bodies, platform) for branch in names)
+        cheapest = min(_cost(branch, bodies, platform) for branch in names)
+        return cheapest._replace(branches=cheapest.branches + 1)
     if step.opcode in ("call", "async-start"):
         return _cost(_callee("(?:to_apply|calls)", step), bodies, platform)
     if step.opcode.removesuffix("-start") in _COLLECTIVES:

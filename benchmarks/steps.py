@@ -19,7 +19,7 @@ from benchmarks.chunked import stock_linear_loss
 _HEADS = 4
 
 
-def _dense(rng: np.random.Generator, *shape: int) -> Any:
+def dense(rng: np.random.Generator, *shape: int) -> Any:
     return rng.standard_normal(shape) / np.prod(shape[:-1]) ** 0.5
 
 
@@ -27,9 +27,9 @@ def _convnet_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
     """Three layers of 32 channels, on 64 images of 32 × 32 at the largest size."""
     side = size[1]
     count = max(2, side // 64)
-    layers = [(_dense(rng, 3, 3, n, 32), np.ones(32), np.zeros(32)) for n in (3, 32, 32)]
+    layers = [(dense(rng, 3, 3, n, 32), np.ones(32), np.zeros(32)) for n in (3, 32, 32)]
     images, labels = rng.standard_normal((count, 32, 32, 3)), rng.integers(10, size=count)
-    return [(layers, _dense(rng, 32, 10)), images, labels]
+    return [(layers, dense(rng, 32, 10)), images, labels]
 
 
 def _convnet(ours: bool, params: Any, x: Any, labels: Any) -> Any:
@@ -50,7 +50,7 @@ def _metric_inputs(rng: np.random.Generator, size: Size) -> list[Any]:
     """A contrastive loss on all pairs of 1024 embeddings of 128 at the largest size."""
     side = size[1]
     count = side // 4
-    params = (_dense(rng, 64, 256), _dense(rng, 256, 128))
+    params = (dense(rng, 64, 256), dense(rng, 256, 128))
     return [params, rng.standard_normal((count, 64)), rng.integers(10, size=count)]
 
 
@@ -66,17 +66,17 @@ def _metric(ours: bool, params: Any, x: Any, labels: Any) -> Any:
     return jnp.where(labels[:, None] == labels, distances**2, push**2).mean()
 
 
-def _transformer_inputs(rng: Rng, size: Size) -> list[Any]:
+def transformer_inputs(rng: Rng, size: Size) -> list[Any]:
     """Two blocks of width 256, 32 × 128 tokens and 32,768 classes at the largest size."""
     rng = rng or np.random.default_rng(0)
     side = size[1]
     width, classes, length = max(8, side // 16), 8 * side, min(side, 128)
     shapes = [(width, 3 * width), (width, width), (width, 2 * width), (width, 2 * width)]
     blocks = [
-        [*np.ones((2, width)), *(_dense(rng, *s) for s in [*shapes, (2 * width, width)])]
+        [*np.ones((2, width)), *(dense(rng, *s) for s in [*shapes, (2 * width, width)])]
         for _ in range(2)
     ]
-    embedding, head = rng.standard_normal((classes, width)), _dense(rng, width, classes)
+    embedding, head = rng.standard_normal((classes, width)), dense(rng, width, classes)
     tokens = rng.integers(classes, size=(side // length, length + 1), dtype=np.int32)
     return [(embedding, blocks, np.ones(width), head), tokens]
 
@@ -119,15 +119,6 @@ STEPS = [
     for name, inputs, model in [
         ("convolutional net", _convnet_inputs, _convnet),
         ("metric learning", _metric_inputs, _metric),
-        ("transformer", _transformer_inputs, transformer),
+        ("transformer", transformer_inputs, transformer),
     ]
 ]
-_STOCK_TRANSFORMER = partial(transformer, False)
-#: What `guard` costs a step in stock ops.
-GUARDED = Case(
-    "transformer[guard]",
-    "guard",
-    _transformer_inputs,
-    jaxops.guard(_STOCK_TRANSFORMER),
-    _STOCK_TRANSFORMER,
-)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from benchmarks.guarded import GUARDED
 from benchmarks.models import GOALS
 from benchmarks.results import Run
-from benchmarks.steps import GUARDED
 
 CORE = ("elementwise", "norm", "layer")
 ACTIVATIONS = ("sigmoid", "log_sigmoid", "softsign", "elu", "selu", "silu")
@@ -70,8 +70,16 @@ def _of_guard(ratio: Callable[..., float | None]) -> Iterator[Outcome]:
         share = ratio(case, figure="temporary_bytes")
         return share and 1 / share
 
-    yield _worst("a stock transformer step under `guard`", 0.9, [GUARDED.name], ratio)
-    yield _worst("the same, temporaries over stock's", 1.1, [GUARDED.name], temporaries, upper=True)
+    yield _worst(
+        "a stock transformer step under `guard`", 0.9, [case.name for case in GUARDED], ratio
+    )
+    yield _worst(
+        "the same, temporaries over stock's",
+        1.1,
+        [case.name for case in GUARDED],
+        temporaries,
+        upper=True,
+    )
 
 
 def _on_an_accelerator(run: Run) -> Iterator[Outcome]:

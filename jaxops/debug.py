@@ -5,6 +5,7 @@ import linecache
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,9 +15,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.core import arguments as check
 from jaxops._src.debugging.causes import OTHERS, explain, explain_meeting
+from jaxops._src.debugging.cotangents import under_guard
 from jaxops._src.debugging.interpreter import Interpreter, given
 from jaxops._src.debugging.places import Place, source_of
-from jaxops._src.debugging.trails import Trail, bad_entries
+from jaxops._src.debugging.trails import Trail, Value, bad_entries
 
 __all__ = ["Finding", "find_nan"]
 
@@ -85,6 +87,23 @@ def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
     return found
 
 
+def _cured_by_guard(
+    interpreter: Interpreter, outputs: list[Value], guarded: Callable[[], list[Any]]
+) -> dict[Trail, bool]:
+    """For each trail that reaches an output, whether `guard` ends it."""
+    found = {
+        trail: trail.origin in interpreter.meetings
+        and not interpreter.spoils_a_value(trail.culprit)
+        for y in outputs
+        for trail in y.blame
+    }
+    for y, cured in zip(outputs, guarded(), strict=True) if any(found.values()) else ():
+        left = bad_entries(cured)
+        for trail, mask in y.blame.items():
+            found[trail] = found[trail] and (left is None or not (mask & left).any())
+    return found
+
+
 def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | None:
     """Finds what makes an output of `fun(*args, **kwargs)` NaN or infinite, or returns `None`.
 
@@ -133,12 +152,16 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
         names = (_name(leaves[i][0]) for i in data)
         arrays = list(map(jnp.asarray, data.values()))
         inputs = [given(x, Place(), "input", name) for x, name in zip(arrays, names, strict=True)]
-        trails = interpreter.trails(program, inputs)
-        if not trails:
+        outputs = interpreter.outputs(program, inputs)
+        if not any(y.blame for y in outputs):
             if all(bad_entries(y) is None for y in jax.jit(jaxpr_as_fun(program))(*arrays)):
                 return None
             cause = "Each step by itself is finite, but not the program that `jax.jit` compiles."
             return Finding(*here, "compilation", False, (), (), (), cause, OTHERS["fused"])
+        first = sum(
+            path[:2] == leaves[min(data)][0][:2] for path, _ in map(leaves.__getitem__, data)
+        )
+        trails = _cured_by_guard(interpreter, outputs, partial(under_guard, program, arrays, first))
 
     def rank(trail: Trail) -> Any:
         backward = interpreter.is_backward(trail.culprit) or trails[trail]

@@ -13,7 +13,7 @@ from jaxops._src.core import linearity
 from jaxops._src.core.dtypes import float_type, is_float, is_key, wide_type
 from jaxops._src.core.rule import differentiable, mapped_with, take_selectors
 from jaxops._src.ops import elementwise as frame
-from jaxops._src.programs.guard.products import guarded
+from jaxops._src.programs.guard.interpreter import guarded
 
 __all__ = ["define", "elementwise"]
 

@@ -1,42 +1,52 @@
-"""Whether a NaN is due to a zero cotangent: what each step would give under `guard`."""
+"""What a finished program would give if its loss had been under `guard`.
 
+A jaxpr does not say which inputs were differentiated, or where a backward pass begins, so this
+infers both.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from jaxops._src.debugging.places import Place
-from jaxops._src.debugging.trails import Lineage, Value
-from jaxops._src.programs.guard.origins import PRODUCTS, Origin
-from jaxops._src.programs.guard.products import guarded_step
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.debugging.places import begins_backward
+from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked
+from jaxops._src.programs.guard.kinds import Analysis, Kind
 
 
-def _ages(inputs: Sequence[Value], place: Place) -> dict[int, int]:
-    """For the operands that this backward pass made, the earliest step that they depend on."""
-    lineages = enumerate(x.lineage for x in inputs)
-    return {i: x.since for i, x in lineages if place.backward and x and x.order == place.order}
+def _with_cotangents(eqn: Any, kinds: list[Kind]) -> list[Kind]:
+    """A backward pass begins with the 1 of `jax.grad`, or with an array that the caller gave."""
+    if max(kinds, default=Kind.FIXED) >= Kind.DERIVATIVE or not begins_backward(eqn):
+        return kinds
+
+    def is_given(v: Any, kind: Kind) -> bool:
+        is_plausible = not isinstance(v, Literal) or bool(np.all(v.val == 1))
+        return kind == Kind.FIXED and is_inexact(v.aval) and is_plausible
+
+    pairs = zip(eqn.invars, kinds, strict=True)
+    return [Kind.DERIVATIVE if is_given(v, kind) else kind for v, kind in pairs]
 
 
-def lineage(inputs: Sequence[Value], place: Place, step: int) -> Lineage | None:
-    """That of the results of a step."""
-    since = min(_ages(inputs, place).values(), default=step)
-    return Lineage(place.order, since) if place.backward else None
+def _input_kinds(program: Any, first: int) -> list[Kind]:
+    """An input moves if it is among the first ones, or an output is left that has its shape."""
+    left, kinds = Counter(aval.shape for aval in program.out_avals), []
+    for i, aval in enumerate(program.in_avals):
+        moves = is_inexact(aval) and (i < first or left[aval.shape] > 0)
+        left[aval.shape] -= moves
+        kinds.append(Kind.MOVING if moves else Kind.FIXED)
+    return kinds
 
 
-def _origins(name: str, inputs: Sequence[Value], place: Place) -> list[Origin]:
-    """Which operands are cotangents. A finished jaxpr does not say, so this infers it."""
-    found = _ages(inputs, place)
-    if name in PRODUCTS and place.backward:
-        # A custom rule computes its slopes in the backward pass too, but its cotangent began first.
-        # If the pass made neither factor, the caller gave the cotangent.
-        given = {i: 0 for i in PRODUCTS[name] if not inputs[i].blame}
-        ages = {i: since for i, since in found.items() if i < 2} or given
-        found = {i: since for i, since in ages.items() if since == min(ages.values())}
-    return [Origin.COTANGENT if i in found else Origin.OTHER for i in range(len(inputs))]
+def under_guard(program: Any, arrays: Sequence[Any], first: int) -> list[Any]:
+    """The program's outputs. The `first` so many arrays are those of the first argument."""
+    interpreter = Interpreter(Analysis(program, _with_cotangents), Mode.REVERSE)
 
+    def run(*arrays: Any) -> list[Any]:
+        inputs = list(map(Tracked, arrays, _input_kinds(program, first)))
+        return [y.value for y in interpreter.run(program, inputs)]
 
-def under_guard(eqn: Any, inputs: Sequence[Value], place: Place) -> Sequence[Any] | None:
-    """The results of a step under `guard`, or `None` if it can change nothing here."""
-    origins = _origins(eqn.primitive.name, inputs, place)
-    multiplies = Origin.COTANGENT in origins and eqn.primitive.name in (*PRODUCTS, "shard_map")
-    if not multiplies and all(x.guarded is None for x in inputs):
-        return None
-    return guarded_step(eqn, origins, [x.under_guard for x in inputs])
+    return jax.jit(run)(*arrays)

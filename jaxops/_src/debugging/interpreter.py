@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from jax.ref import AbstractRef
 
-from jaxops._src.debugging import blame, cotangents
+from jaxops._src.debugging import blame
 from jaxops._src.debugging.places import Place
-from jaxops._src.debugging.trails import Blame, Event, Trail, Value, bad_entries
-from jaxops._src.programs.guard import primitive as enclosure
-from jaxops._src.programs.guard.origins import solver
-from jaxops._src.programs.jaxprs import called, evaluate, opened, scan_layout
+from jaxops._src.debugging.trails import Blame, Event, Value, bad_entries
+from jaxops._src.programs.control_flow import Subprogram, subprograms
+from jaxops._src.programs.guard.primitives import PRODUCTS
+from jaxops._src.programs.jaxprs import evaluate, opened
 
 
 def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Value:
@@ -33,23 +32,23 @@ class Interpreter:
     def __init__(self) -> None:
         #: What spoiled a result of the forward pass, such as a loss that `jax.grad` then drops.
         self._in_values: set[Event] = set()
-        #: For each origin, the first step in which a zero cotangent met its NaN or inf.
+        #: For each origin, the first step in which a backward pass multiplied by its NaN or inf.
         self.meetings: dict[Event, Event] = {}
-        self._steps = itertools.count()
 
     def _finish(self, value: Value) -> None:
         """Notes a result that nothing reads."""
         self._in_values.update(trail.culprit for trail in value.blame if not trail.backward)
 
-    def trails(self, program: Any, inputs: Sequence[Value]) -> dict[Trail, bool]:
-        """Runs the program. For each trail that reaches an output, says whether `guard` ends it."""
-        found: dict[Trail, bool] = {}
-        for output in self.run(program, inputs, Place()):
+    def outputs(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
+        """Runs the outermost program."""
+        outputs = self.run(program, inputs, Place())
+        for output in outputs:
             self._finish(output)
-            left = bad_entries(output.under_guard)
-            for trail, mask in output.blame.items():
-                found[trail] = found.get(trail, True) and (left is None or not (mask & left).any())
-        return found
+        return outputs
+
+    def spoils_a_value(self, event: Event) -> bool:
+        """Whether the event reached a result of the forward pass."""
+        return event in self._in_values
 
     def is_backward(self, event: Event) -> bool:
         """Whether the event spoiled gradients alone."""
@@ -90,82 +89,70 @@ class Interpreter:
 
     def _step(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
         name = eqn.primitive.name
-        if (body := called(eqn)) is not None:
-            return self.run(body, inputs, place)
-        if eqn.primitive is enclosure.guard_p:
-            call = jax.make_jaxpr(partial(enclosure.call, **eqn.params))
-            return self.run(call(*(v.aval for v in eqn.invars)), inputs, place)
-        if name == "custom_linear_solve":
-            return self.run(*solver(eqn, inputs), place)
-        if name == "cond":
-            return self.run(eqn.params["branches"][int(inputs[0].array)], inputs[1:], place)
-        lineage = cotangents.lineage(inputs, place, next(self._steps))
-        if name in ("scan", "while"):
-            if not eqn.effects:  # most loops are innocent, and much faster in one piece
-                results = evaluate(eqn, *(x.array for x in inputs))
-                if all(bad_entries(y) is None for y in results):
-                    return [Value(y, Blame(), None, lineage) for y in results]
-                del results
-            return (self._scan if name == "scan" else self._while)(eqn, inputs, place)
-        return [x._replace(lineage=lineage) for x in self._primitive(eqn, inputs, place)]
+        subs = [] if name == "shard_map" else subprograms(eqn)
+        if not subs:
+            return self._primitive(eqn, inputs, place)
+        if name not in ("scan", "while"):
+            sub = subs[int(inputs[0].array) if name == "cond" else 0]
+            return self.run(sub.jaxpr, [inputs[i] for i in sub.operands], place)
+        if not eqn.effects:  # most loops are innocent, and much faster in one piece
+            results = evaluate(eqn, *(x.array for x in inputs))
+            if all(bad_entries(y) is None for y in results):
+                return [Value(y, Blame()) for y in results]
+            del results
+        if name == "scan":
+            return self._scan(eqn, subs[0], inputs, place)
+        return self._while(subs[0], subs[1], inputs, place)
 
     def _primitive(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
         name = eqn.primitive.name
         if place.backward:
             inputs = list(map(blame.entering_backward, inputs))
         results = blame.apply(partial(evaluate, eqn), inputs, place, name)
-        if not any(y.blame for y in results):
-            return results
-        for i, guarded in enumerate(cotangents.under_guard(eqn, inputs, place) or ()):
-            y, left = results[i], bad_entries(guarded)
+        arrays = [x.array for x in inputs]
+        for y in results if place.backward and name in (*PRODUCTS, "shard_map") else ():
             for trail, mask in y.blame.items():
-                if (cured := mask if left is None else mask & ~left).any():
-                    results[i] = y._replace(guarded=guarded)
-                    if trail.origin not in self.meetings:
-                        met = blame.event(place, name, y.array, cured, [x.array for x in inputs])
-                        self.meetings[trail.origin] = met
+                if trail.origin not in self.meetings:
+                    self.meetings[trail.origin] = blame.event(place, name, y.array, mask, arrays)
         return results
 
-    def _while(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
-        a, b = itertools.accumulate(eqn.params[name] for name in ("cond_nconsts", "body_nconsts"))
-        carry = inputs[b:]
+    def _while(
+        self, condition: Subprogram, body: Subprogram, inputs: list[Value], place: Place
+    ) -> list[Value]:
+        start = len(inputs) - len(body.carried)
         for i in itertools.count():
             inside = place._replace(iteration=i)
-            going = np.asarray(
-                self.run(eqn.params["cond_jaxpr"], inputs[:a] + carry, inside)[0].array
-            )
+            (flag,) = self.run(condition.jaxpr, [inputs[k] for k in condition.operands], inside)
+            going = np.asarray(flag.array)
             if not going.any():
                 break
-            new = self.run(eqn.params["body_jaxpr"], inputs[a:b] + carry, inside)
-            carry = new if going.all() else list(map(partial(_select, going), new, carry))
-        return carry
+            new = self.run(body.jaxpr, [inputs[k] for k in body.operands], inside)
+            old = inputs[start:]
+            inputs = inputs[:start] + (
+                new if going.all() else list(map(partial(_select, going), new, old))
+            )
+        return inputs[start:]
 
-    def _scan(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
-        (fixed, carried), length = scan_layout(eqn), eqn.params["length"]
-        whole = fixed + carried
-        consts, carry, rows = inputs[:fixed], inputs[fixed:whole], {}
+    def _scan(self, eqn: Any, body: Subprogram, inputs: list[Value], place: Place) -> list[Value]:
+        length, carried = eqn.params["length"], len(body.carried)
+        consts, carry, rows = inputs[: body.carried.start], [inputs[k] for k in body.carried], {}
         for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
-            args = [*consts, *carry, *(_row(x, i) for x in inputs[whole:])]
-            results = self.run(eqn.params["jaxpr"], args, place._replace(iteration=i))
+            args = [*consts, *carry, *(_row(inputs[k], i) for k in body.rows)]
+            results = self.run(body.jaxpr, args, place._replace(iteration=i))
             carry, rows[i] = results[:carried], results[carried:]
         stacked = enumerate(eqn.outvars[carried:])
         return carry + [_stack([rows[i][k] for i in range(length)], v.aval) for k, v in stacked]
 
 
 def _row(x: Value, i: int) -> Value:
-    return Value(x.array[i], x.blame.row(i), None if x.guarded is None else x.guarded[i], x.lineage)
+    return Value(x.array[i], x.blame.row(i))
 
 
 def _stack(rows: Sequence[Value], aval: Any) -> Value:
     if not rows:
         return Value(jnp.zeros(aval.shape, aval.dtype), Blame())
-    differs = any(row.guarded is not None for row in rows)
-    return Value(
-        jnp.stack([row.array for row in rows]),
-        Blame.stack([row.blame for row in rows], aval.shape),
-        jnp.stack([row.under_guard for row in rows]) if differs else None,
-        rows[0].lineage,
-    )
+    blames = Blame.stack([row.blame for row in rows], aval.shape)
+    return Value(jnp.stack([row.array for row in rows]), blames)
 
 
 def _select(going: Any, new: Value, old: Value) -> Value:
@@ -173,7 +160,4 @@ def _select(going: Any, new: Value, old: Value) -> Value:
     going = going.reshape(going.shape + (1,) * (jnp.ndim(new.array) - going.ndim))
     sides = (new, going), (old, ~going)
     masks = ((trail, mask & taken) for x, taken in sides for trail, mask in x.blame.items())
-    guarded = jnp.where(going, new.under_guard, old.under_guard)
-    differs = new.guarded is not None or old.guarded is not None
-    array = jnp.where(going, new.array, old.array)
-    return Value(array, Blame(masks), guarded if differs else None, new.lineage)
+    return Value(jnp.where(going, new.array, old.array), Blame(masks))

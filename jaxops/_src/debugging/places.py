@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import subjaxprs
 
+from jaxops._src.programs.control_flow import equations
 from jaxops._src.programs.jaxprs import opened
 
 _OURS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
@@ -41,12 +41,6 @@ class Place(NamedTuple):
             eqn, jaxpr, self, None, backward and not recomputed, backward or self.transposed
         )
 
-    @property
-    def order(self) -> int:
-        """Which backward pass it belongs to: how many derivatives are taken of that pass."""
-        scopes = (str(each.eqn.source_info.name_stack) for each in list(self.outwards())[::-1])
-        return "".join(scopes).partition("transpose(")[0].count("jvp(")
-
     def outwards(self) -> Iterator["Place"]:
         """This place, and those around it."""
         if self.outer is not None:
@@ -57,6 +51,12 @@ class Place(NamedTuple):
         """The Python calls that made the equation, innermost first, within its own jaxpr."""
         traceback = self.eqn.source_info.traceback
         return [] if traceback is None else list(traceback.frames)
+
+
+def begins_backward(eqn: Any) -> bool:
+    """Whether the equation belongs to a backward pass that is not differentiated itself."""
+    before, found, _ = str(eqn.source_info.name_stack).partition("transpose(")
+    return bool(found) and "jvp(" not in before
 
 
 class Source(NamedTuple):
@@ -93,15 +93,9 @@ def _differentiated(places: Sequence[Place]) -> str:
     calls = itertools.takewhile(lambda x: x.eqn.primitive.name not in _CONTROL_FLOW, places[1:])
     sites = [_call_site(each.eqn) for each in (places[0], *calls)]
     site = next((x for x in sites if isinstance(x, tuple)), sites[0])
-    made = (eqn for eqn in _equations(places[-1].jaxpr) if _call_site(eqn) == site)
+    made = (eqn for eqn in equations(places[-1].jaxpr) if _call_site(eqn) == site)
     skipped = *_PLUMBING, *_CONTROL_FLOW
     return _name(next((eqn for eqn in made if eqn.primitive.name not in skipped), places[0].eqn))
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
 
 
 def _entered(frames: Sequence[Any]) -> list[str]:

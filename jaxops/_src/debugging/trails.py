@@ -113,27 +113,11 @@ class Blame:
         return found
 
 
-class Lineage(NamedTuple):
-    """The backward pass that made a value, and its earliest step that the value depends on."""
-
-    order: int
-    """See `Place.order`."""
-    since: int
-
-
 class Value(NamedTuple):
     """An array, and what is known of its bad entries."""
 
     array: Any
     blame: Blame
-    guarded: Any = None
-    """What the array would be under `guard`, if that is something else."""
-    lineage: Lineage | None = None
-
-    @property
-    def under_guard(self) -> Any:
-        """What the array would be under `guard`."""
-        return self.array if self.guarded is None else self.guarded
 
 
 def bad_entries(x: Any) -> Mask | None:

@@ -1,13 +1,16 @@
-"""Which jaxprs an equation holds, and how its operands and results map to theirs."""
+"""Which jaxprs an equation holds, how its operands map to theirs, and how to rebuild it."""
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from jaxops._src.programs.jaxprs import opened
+from jaxops._src.programs.jaxprs import evaluate, hoisted, opened
 
 #: The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {
@@ -24,8 +27,10 @@ CALLS = {
     "remat2": "jaxpr",
     "xla_metadata_call": "jaxpr",
 }
+#: The calls that tell the compiler something, and that `rebuild` therefore keeps.
+_KEPT_CALLS = ("remat2", "xla_metadata_call")
 #: The jaxpr of these combines single numbers, and is no control flow.
-_COMBINING = ("reduce", "reduce_window", "select_and_scatter", "scatter")
+_COMBINING = re.compile("reduce|reduce_window|select_and_scatter|scatter.*")
 
 
 class Subprogram(NamedTuple):
@@ -96,8 +101,101 @@ def subprograms(eqn: Any) -> list[Subprogram]:
 def is_opaque(eqn: Any) -> bool:
     """Whether an equation without `subprograms` holds a jaxpr all the same, as a kernel does."""
     holds = next(iter(jaxprs_in_params(eqn.params)), None) is not None
-    return (
-        holds
-        and not eqn.primitive.name.startswith(_COMBINING[-1])
-        and (eqn.primitive.name not in _COMBINING)
-    )
+    return holds and not _COMBINING.fullmatch(eqn.primitive.name)
+
+
+def equations(closed: Any) -> Iterator[Any]:
+    """Those of a jaxpr, and then those of all jaxprs that they hold."""
+    eqns = opened(closed)[0].eqns
+    yield from eqns
+    for eqn in eqns:
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def is_inlined(eqn: Any) -> bool:
+    """Whether `rebuild` puts the one subprogram in the equation's place, without custom rules."""
+    return eqn.primitive.name not in ("cond", "scan", "while", "shard_map", *_KEPT_CALLS)
+
+
+#: `(subprogram, shared, inputs) -> results`.
+Run = Callable[[Subprogram, Any, list[Any]], list[Any]]
+
+
+def rebuild(eqn: Any, run: Run, operands: Sequence[Any], shared: Any = None) -> list[Any]:
+    """The results of an equation with the same control flow, and `run` for each subprogram.
+
+    Args:
+        eqn: An equation that has subprograms.
+        run: It must close over nothing that is traced.
+        operands: Each may be a pytree of arrays that have the operand's shape, and so may the
+            results of `run`.
+        shared: A pytree of scalars, which `run` gets wherever it is called.
+    """
+    name, params, subs = eqn.primitive.name, eqn.params, subprograms(eqn)
+    inputs = [operands[i] for i in subs[-1].operands]
+    if name == "scan":
+        return _rebuild_scan(params, partial(run, subs[0], shared), subs[0], inputs)
+    if name == "shard_map":
+        return jax.shard_map(
+            lambda shared, *inputs: tuple(run(subs[0], shared, list(inputs))),
+            in_specs=(jax.P(), *params["in_specs"]),
+            axis_names=params["newly_manual_axes"],
+            **{key: params[key] for key in ("mesh", "out_specs", "check_vma")},
+        )(shared, *inputs)
+    if name == "jit":
+        inputs = _placed(inputs, params["in_shardings"])
+        return _placed(run(subs[0], shared, inputs), params["out_shardings"])
+    return run(subs[0], shared, inputs) if is_inlined(eqn) else _rebind(eqn, run, operands, shared)
+
+
+def _placed(trees: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    """Applies the shardings that a `jit` was given, each to the first leaf of its pytree."""
+
+    def place(tree: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, jax.NamedSharding) or not sharding.mesh.are_all_axes_auto:
+            return tree
+        (first, *rest), structure = jax.tree.flatten(tree)
+        return jax.tree.unflatten(structure, [lax.with_sharding_constraint(first, sharding), *rest])
+
+    return list(map(place, trees, shardings))
+
+
+def _rebuild_scan(
+    params: Any, body: Callable[[list[Any]], list[Any]], sub: Subprogram, inputs: list[Any]
+) -> list[Any]:
+    def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body([*inputs[: sub.carried.start], *carry, *rows])
+        return results[: len(carry)], results[len(carry) :]
+
+    carry, rows = ([inputs[i] for i in places] for places in (sub.carried, sub.rows))
+    options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    carry, rows = lax.scan(step, carry, rows, **options)
+    return [*carry, *rows]
+
+
+def _rebind(eqn: Any, run: Run, operands: Sequence[Any], shared: Any) -> list[Any]:
+    """Keeps what no public function can ask for, such as a condition for each lane of a `vmap`."""
+    jaxprs, leaves = [], []
+    changes: dict[str, Any]
+    for sub in subprograms(eqn):
+        args = shared, [operands[i] for i in sub.operands]
+        jaxpr, shapes = jax.make_jaxpr(partial(run, sub), return_shape=True)(*args)
+        jaxprs.append(jaxpr)
+        leaves.append(jax.tree.leaves(args))
+    name, args = eqn.primitive.name, leaves[-1]
+    if name == "cond":
+        changes, args = {"branches": tuple(jaxprs)}, [*jax.tree.leaves(operands[0])[:1], *args]
+    elif name == "while":
+        a, b = (len(each) - len(jax.tree.leaves(shapes)) for each in leaves)
+        changes = {"cond_jaxpr": jaxprs[0], "cond_nconsts": a}
+        changes |= {"body_jaxpr": jaxprs[1], "body_nconsts": b}
+        args = [*leaves[0][:a], *args]
+    else:
+        jaxpr, consts = hoisted(jaxprs[0], *args)
+        is_closed = hasattr(eqn.params["jaxpr"], "consts")
+        changes, args = {"jaxpr": jaxpr if is_closed else jaxpr.jaxpr}, [*consts, *args]
+        if isinstance(barriers := eqn.params.get("prevent_cse"), tuple):  # one for each operand
+            changes["prevent_cse"] = any(barriers)
+    results = evaluate(eqn.replace(params=eqn.params | changes), *args)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -1,34 +1,50 @@
-"""What an interpreter of a jaxpr needs."""
+"""Runs a jaxpr with a rule of one's own for each equation.
+
+This file and `control_flow` hold what differs between JAX's versions.
+"""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import Literal, jaxpr_as_fun
 
-#: The primitives that only call a jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+T = TypeVar("T")
 
 
-def called(eqn: Any) -> Any:
-    """The jaxpr that an equation only calls, or `None` if it does something else."""
-    if eqn.primitive.name == "call_hi_primitive":  # a `checkpoint`, under `jax_remat3`
-        expand = jax.make_jaxpr(lambda *args: eqn.primitive.to_lojax(*args, **eqn.params))
-        with eqn.ctx.manager:
-            return expand(*(v.aval for v in eqn.invars))
-    return eqn.params.get(CALLS.get(eqn.primitive.name))
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr, closed or not, and the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def traced(fun: Callable[..., Any], types: Sequence[Any]) -> Any:
+    """The closed jaxpr of `fun`, for arguments of these types. JAX caches nothing by `fun`."""
+    return jax.make_jaxpr(lambda *args: fun(*args))(*types)
+
+
+def hoisted(closed: Any, *args: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr that takes the constants of another before its arguments, and those constants."""
+    jaxpr, consts = opened(closed)
+    call = jax.make_jaxpr(lambda consts, args: jax.core.eval_jaxpr(jaxpr, consts, *args))
+    return call(list(consts), args), list(consts)
+
+
+def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
+    """The function that a closed jaxpr computes."""
+    return lambda *args: list(jaxpr_as_fun(jaxpr)(*args))
+
+
+def evaluate(eqn: Any, *operands: Any) -> list[Any]:
+    """The results of one equation."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 @contextlib.contextmanager
-def as_written(eqn: Any) -> Iterator[None]:
+def _as_written(eqn: Any) -> Iterator[None]:
     """Gives new equations the mesh, the source line and the scopes of this one."""
     scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -38,23 +54,27 @@ def as_written(eqn: Any) -> Iterator[None]:
         yield
 
 
-def evaluate(eqn: Any, *operands: Any) -> Sequence[Any]:
-    """The results of one equation."""
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(results) if eqn.primitive.multiple_results else [results]
+def rewrite(
+    closed: Any,
+    rule: Callable[[Any, list[T]], Sequence[T]],
+    args: Sequence[T],
+    constant: Callable[[Any], T] = lambda x: x,
+) -> list[T]:
+    """The results of a jaxpr, where `rule(eqn, operands)` gives those of each equation.
 
+    Args:
+        closed: The jaxpr.
+        rule: It may take and return anything in the place of arrays.
+        args: The inputs, as the rule takes them.
+        constant: Turns a constant of the jaxpr into what the rule takes.
+    """
+    jaxpr, consts = opened(closed)
+    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, consts), *args], strict=True))
 
-def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr, closed or not, and the values of its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    def read(v: Any) -> T:
+        return constant(v.val) if isinstance(v, Literal) else env[v]
 
-
-def scan_layout(eqn: Any) -> tuple[int, int]:
-    """How many operands of a `scan` are constants, and how many are carried."""
-    body = opened(eqn.params["jaxpr"])[0]
-    whole, carried = (
-        sum(a.aval.shape == b.aval.shape for a, b in zip(*pair, strict=True))
-        for pair in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
-    )
-    return whole - carried, carried
+    for eqn in jaxpr.eqns:
+        with _as_written(eqn):
+            env.update(zip(eqn.outvars, rule(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))

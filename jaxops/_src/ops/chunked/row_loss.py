@@ -13,7 +13,7 @@ from jaxops._src.core.rule import chain
 from jaxops._src.ops.chunked.engine.loss import Operands, Results, TileCotangents, Tiles, Traits
 from jaxops._src.ops.chunked.engine.tile import Tile
 from jaxops._src.programs import closures
-from jaxops._src.programs.guard.products import guarded
+from jaxops._src.programs.guard.interpreter import guarded
 
 _Closure = list[Array]
 _Rows = tuple[Array, ...]

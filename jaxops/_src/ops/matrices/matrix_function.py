@@ -23,7 +23,7 @@ from jaxops._src.ops.matrices.stacks import (
     whole,
 )
 from jaxops._src.programs import closures
-from jaxops._src.programs.guard.primitive import enclose
+from jaxops._src.programs.guard.transform import enclose
 
 _OP = "matrix_function"
 _Closure = list[Array]

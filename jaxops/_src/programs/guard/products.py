@@ -1,163 +1,168 @@
-"""Rewrites a backward pass so that a zero cotangent, times or over anything, is zero."""
+"""Products in which a zero cancels what is not finite, if the right result is then known."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
-from jaxops._src.core.lanes import max_over_lanes
-from jaxops._src.core.sharding import layout
-from jaxops._src.programs.guard.origins import (
-    PRODUCTS,
-    Inner,
-    Origin,
-    cotangent_operand,
-    follow,
-    inner_jaxprs,
+from jaxops._src.core.arrays import false_like
+from jaxops._src.core.lanes import max_over_lanes, pooled_if_shared
+from jaxops._src.core.sharding import is_split
+from jaxops._src.programs.guard.kinds import Kind
+from jaxops._src.programs.guard.masks import (
+    Mask,
+    any_along,
+    both,
+    either,
+    full,
+    is_uniform,
+    moved,
+    negated,
 )
-from jaxops._src.programs.jaxprs import as_written, evaluate, opened
-
-_Compute = Callable[..., Array]
+from jaxops._src.programs.jaxprs import evaluate
 
 
-def _factor(compute: _Compute, g: Array, x: Array) -> Array:
-    return compute(g, jnp.where((g == 0) & ~jnp.isfinite(x), jnp.zeros_like(x), x))
+class Factor(NamedTuple):
+    """An operand of a product, or the reciprocal of a divisor."""
+
+    value: Array
+    kind: Kind
+    live: Mask
+    """The entries that are not left out."""
+    pole: Mask
+    """Where, if it is not finite, only an entry that is left out cancels it."""
+    outweighs_poles: bool
+    """Whether all its zeros cancel a pole."""
+    is_divisor: bool
+
+    def zero(self) -> Array:
+        """Where the factor is zero."""
+        return jnp.isinf(self.value) if self.is_divisor else self.value == 0
+
+    def bad(self) -> Array:
+        """Where the factor makes NaN of a zero."""
+        x = self.value
+        if not self.is_divisor:
+            return ~jnp.isfinite(x)
+        return (x == 0) | (~jnp.isfinite(x) if jnp.iscomplexobj(x) else jnp.isnan(x))
+
+    def cancels(self, pole: Mask) -> Mask:
+        """Where the product is zero, whatever the other factor holds."""
+        zero_does = either(self.outweighs_poles, negated(pole))
+        if zero_does is True:
+            return self.zero()
+        return either(negated(self.live), zero_does is not False and both(self.zero(), zero_does))
+
+    def without(self, cancelled: Mask) -> Array:
+        """The operand, with a harmless number for each bad one that is cancelled."""
+        if cancelled is False:
+            return self.value
+        harmless = jnp.asarray(self.is_divisor, self.value.dtype)
+        return jnp.where(both(cancelled, self.bad()), harmless, self.value)
 
 
-def _divisor(compute: _Compute, g: Array, x: Array) -> Array:
-    harmful = (x == 0) | jnp.isnan(x)
-    if jnp.iscomplexobj(x):  # where a quotient by inf is NaN
-        return compute(g, jnp.where((g == 0) & (harmful | jnp.isinf(x)), jnp.ones_like(x), x))
-    return compute(g, jnp.where((g == 0) & harmful, jnp.full_like(x, jnp.inf), x))
+def product(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> tuple[Array, Mask]:
+    """The result of a product, and its live entries. Nothing is cancelled unless `allowed`."""
+    name = eqn.primitive.name
+    if name in ("mul", "div"):
+        operands = (x.without(both(y.cancels(x.pole), allowed)) for x, y in ((a, b), (b, a)))
+        return evaluate(eqn, *operands)[0], both(a.live, b.live)
+    if name == "triangular_solve":  # each right-hand side is solved by itself
+        (y,), axis = evaluate(eqn, a.value, b.value), -2 if eqn.params["left_side"] else -1
+        used = any_along(negated(b.cancels(a.pole)), [axis])
+        return _zeroed(y, used, allowed), any_along(b.live, [axis])
+    if name == "dot_general":
+        return _dot(eqn, a, b, allowed)
+    y = _checked(eqn, a, b, rest, allowed)
+    return y, name != "conv_general_dilated" or _live_in_convolution(eqn, a, y)
 
 
-def _sum_of_products(compute: _Compute, g: Array, x: Array, *, axes_of_g: range) -> Array:
-    """A matrix product or a convolution. It takes two more only where that could change it.
+def _zeroed(y: Array, used: Mask, allowed: Mask) -> Array:
+    """`y`, with zeros for the NaNs of entries that no term goes into."""
+    if used is True or jax.typeof(y).sharding.spec.unreduced:  # JAX can only add such an array
+        return y
+    return jnp.where(both(negated(used), allowed, jnp.isnan(y)), jnp.zeros((), y.dtype), y)
 
-    A bad entry of `x` spoils the result all along the axes that come from `g` alone, so it is
-    enough to look at their first index.
-    """
-    plain = compute(g, x)
-    if jax.typeof(plain).sharding.spec.unreduced:  # JAX can only add such an array
+
+def _dot(eqn: Any, a: Factor, b: Factor, allowed: Mask) -> tuple[Array, Mask]:
+    """Rows that are left out as a whole cost no branch. The rest takes one where it can matter."""
+    summed, shared = eqn.params["dimension_numbers"]
+    own = [
+        [i for i in range(x.value.ndim) if i not in (*summed[k], *shared[k])]
+        for k, x in enumerate((a, b))
+    ]
+
+    def needed(k: int, other: Factor, x: Factor) -> Mask:
+        """The entries of operand `k` that meet a live entry of a derivative."""
+        if other.kind < Kind.DERIVATIVE or is_uniform(other.live):
+            return True
+        if all(jnp.shape(other.live)[i] == 1 for i in summed[1 - k]):
+            return True
+        axes = zip((*summed[1 - k], *shared[1 - k]), (*summed[k], *shared[k]), strict=True)
+        return moved(other.live, dict(axes), x.value)
+
+    def trimmed(x: Factor, needed: Mask) -> Factor:
+        if needed is True:
+            return x
+        # A copy of a shared weight for each lane of a `vmap` would take far too much memory.
+        kept = pooled_if_shared(jnp.any, either(needed, negated(allowed)), false_like(x.value))[0]
+        live = both(x.live, needed) if x.live is not True else True
+        return x._replace(value=jnp.where(kept, x.value, jnp.zeros((), x.value.dtype)), live=live)
+
+    a, b = trimmed(a, needed(0, b, a)), trimmed(b, needed(1, a, b))
+    starts = len(shared[0]), len(shared[0]) + len(own[0])
+    if {a.kind, b.kind} <= {Kind.EXPONENTIAL, Kind.MOVING, Kind.DERIVATIVE}:
+        (y,) = evaluate(eqn, a.value, b.value)
+    else:
+        y = _checked(eqn, a, b, [], allowed)
+
+    def in_result(k: int, x: Factor) -> Mask:
+        places = {axis: i for i, axis in enumerate(shared[k])}
+        return moved(x.live, places | {axis: i for i, axis in enumerate(own[k], starts[k])}, y)
+
+    live = both(in_result(0, a), in_result(1, b))
+    return _zeroed(y, live, allowed), live
+
+
+def _checked(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> Array:
+    """A sum of products. If it is not finite, three more products cancel term by term."""
+
+    def compute(x: Array, y: Array) -> Array:
+        return evaluate(eqn, x.astype(a.value.dtype), y.astype(b.value.dtype), *rest)[0]
+
+    plain = compute(a.value, b.value)
+    if jax.typeof(plain).sharding.spec.unreduced:
         return plain
 
+    def stays(x: Factor, other: Factor) -> Array:
+        """The entries of `x` that do not cancel every bad entry of the other."""
+        return full(negated(x.cancels(other.pole is not False)), x.value)
+
     def repaired() -> Array:
-        bad = ~jnp.isfinite(x)
-        meets = compute((g != 0).astype(g.dtype), bad.astype(x.dtype))
-        return jnp.where(meets != 0, plain, compute(g, jnp.where(bad, jnp.zeros_like(x), x)))
+        spoiled = (compute(a.bad(), stays(b, a)) != 0) | (compute(stays(a, b), b.bad()) != 0)
+        return jnp.where(spoiled, plain, compute(a.without(True), b.without(True)))
 
-    short = (i in axes_of_g and not split for i, split in enumerate(layout(plain)))
-    first = tuple(slice(1 if is_short else None) for is_short in short)
-    spoiled = max_over_lanes(~jnp.isfinite(lax.stop_gradient(plain)[first]).all())
-    return lax.cond(~spoiled, lambda: plain, repaired)
-
-
-def _solution(compute: _Compute, g: Array, matrix: Array, *, left_side: bool) -> Array:
-    """A triangular solve, in which a right-hand side of zeros has the solution zero."""
-    y, idle = compute(g, matrix), (g == 0).all(-2 if left_side else -1, keepdims=True)
-    return jnp.where(idle & jnp.isnan(y), jnp.zeros_like(y), y)
+    is_finite = jnp.isfinite(lax.stop_gradient(plain)).all()
+    return lax.cond(
+        max_over_lanes(both(~is_finite, allowed)),
+        lambda: jnp.where(allowed, repaired(), plain),
+        lambda: plain,
+    )
 
 
-def _product(eqn: Any, args: Sequence[Any], k: int) -> Array:
-    """A product in which the zeros of operand `k` cancel whatever they meet."""
-
-    def compute(g: Array, x: Array) -> Array:
-        return evaluate(eqn, *((x, g) if k else (g, x)), *args[2:])[0]
-
-    g, x, name = jnp.asarray(args[k]), jnp.asarray(args[1 - k]), eqn.primitive.name
-    if name == "mul":
-        return _factor(compute, g, x)
-    if name == "div":
-        return _divisor(compute, g, x)
-    if name == "triangular_solve":
-        return _solution(compute, g, x, left_side=eqn.params["left_side"])
-    return _sum_of_products(compute, g, x, axes_of_g=_own_axes(eqn, k))
-
-
-def _own_axes(eqn: Any, k: int) -> range:
-    """The axes of a matrix product's result that come from operand `k` alone."""
-    if eqn.primitive.name != "dot_general":
-        return range(0)
-    (summed, _), (shared, _) = eqn.params["dimension_numbers"]
-    middle = eqn.invars[0].aval.ndim - len(summed)
-    return range(middle, eqn.outvars[0].aval.ndim) if k else range(len(shared), middle)
-
-
-def _cancelling_operand(eqn: Any, origins: Sequence[Origin], forward: bool) -> int | None:
-    """The operand whose zeros must cancel the other's NaN, if the equation is such a product."""
-    if (k := cotangent_operand(eqn, origins)) is None:
-        return None
-    slope = eqn.invars[1 - k]
-    if isinstance(slope, Literal) and np.all(np.isfinite(slope.val) & (slope.val != 0)):
-        return None
-    if forward:
-        return 1 - k if 1 - k in PRODUCTS[eqn.primitive.name] else None
-    return k
-
-
-def _multiplies(inner: Inner) -> bool:
-    """Whether there is anything to guard."""
-    eqns = opened(inner.jaxpr)[0].eqns
-    nested = (x for eqn in eqns for x in inner_jaxprs(eqn, [Origin.COTANGENT] * len(eqn.invars)))
-    return any(eqn.primitive.name in PRODUCTS for eqn in eqns) or any(map(_multiplies, nested))
-
-
-def _rewritten(param: Any, inner: Inner, forward: bool) -> Any:
-    """The parameter of an equation, with guards in one of its jaxprs."""
-    types = (v.aval for v in opened(inner.jaxpr)[0].invars)
-    new = jax.make_jaxpr(partial(run_guarded, inner.jaxpr, inner.origins, forward=forward))(*types)
-    new = new if hasattr(inner.jaxpr, "consts") else new.jaxpr
-    if inner.place is None:
-        return new
-    items = [*param[: inner.place], new, *param[inner.place + 1 :]]
-    return getattr(param, "_make", tuple)(items)
-
-
-def guarded_step(
-    eqn: Any, origins: Sequence[Origin], args: Sequence[Any], forward: bool = False
-) -> Sequence[Any]:
-    """The results of one equation, with guards."""
-    if (k := _cancelling_operand(eqn, origins, forward)) is not None:
-        return [_product(eqn, args, k)]
-    params, moves = dict(eqn.params), set(origins) - {Origin.OTHER}
-    for inner in filter(_multiplies, inner_jaxprs(eqn, origins) if moves else []):
-        if eqn.primitive.name == "shard_map":  # whose body can be traced only inside one
-            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-            body = partial(run_guarded, inner.jaxpr, inner.origins, forward=forward)
-            return jax.shard_map(body, **options, axis_names=params["newly_manual_axes"])(*args)
-        params[inner.param] = _rewritten(params[inner.param], inner, forward)
-    return evaluate(eqn.replace(params=params), *args)
-
-
-def run_guarded(
-    closed: Any, origins: Sequence[Origin], *args: Any, forward: bool = False
-) -> tuple[Any, ...]:
-    """The results of a jaxpr, with guards.
-
-    In `forward` mode the cotangents' place is taken by tangents, which meet the slopes in the
-    opposite order. So there it is a zero slope that cancels a tangent, and both modes agree.
-    """
-    jaxpr, consts = opened(closed)
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-    def read(v: Any) -> Any:
-        return v.val if isinstance(v, Literal) else env[v]
-
-    for eqn, given in zip(jaxpr.eqns, follow(closed, origins).operands, strict=True):
-        with as_written(eqn):
-            results = guarded_step(eqn, given, list(map(read, eqn.invars)), forward)
-        env.update(zip(eqn.outvars, results, strict=True))
-    return tuple(map(read, jaxpr.outvars))
-
-
-def guarded(fun: Callable[[Any], Any], g: Any) -> Any:
-    """`fun(g)`, in which a zero that comes from `g`, times or over anything else, is zero."""
-    program, shapes = jax.make_jaxpr(fun, return_shape=True)(g)
-    leaves = jax.tree.leaves(g)
-    results = run_guarded(program, [Origin.COTANGENT] * len(leaves), *leaves)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+def _live_in_convolution(eqn: Any, image: Factor, y: Array) -> Mask:
+    """The places of the result whose window holds a live entry, in any channel."""
+    params = eqn.params
+    (_, channels, *_), (outputs, inputs, *_), _ = params["dimension_numbers"]
+    if image.kind < Kind.DERIVATIVE or params["batch_group_count"] > 1 or is_split(image.value, y):
+        return True
+    if is_uniform(image.live):
+        return image.live
+    kernel = eqn.invars[1].aval.shape
+    window = jnp.ones(
+        [1 if i in (outputs, inputs) else n for i, n in enumerate(kernel)], jnp.float32
+    )
+    places = jnp.any(full(image.live, image.value), channels, keepdims=True).astype(jnp.float32)
+    keys = ("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers")
+    return lax.conv_general_dilated(places, window, **{key: params[key] for key in keys}) > 0.5

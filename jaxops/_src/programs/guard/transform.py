@@ -1,4 +1,4 @@
-"""The cure for a zero cotangent that meets a slope which is not finite, in any JAX code."""
+"""`guard` itself: it traces a function, and hands its arrays to the primitive."""
 
 import functools
 import sys
@@ -6,12 +6,61 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.ref import AbstractRef
 
 from jaxops._src.core import arguments as check
-from jaxops._src.programs.guard.primitive import enclose
+from jaxops._src.programs.control_flow import is_inlined, rebuild
+from jaxops._src.programs.guard import plans
+from jaxops._src.programs.guard.primitive import bind, with_derivative, without_derivative
+from jaxops._src.programs.jaxprs import as_function, evaluate, hoisted, opened, rewrite
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_TRACED = object()
+
+
+def _has_side_effects(eqn: Any) -> bool:
+    """Whether a step must not run twice. To JAX, a collective has an effect too."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def _quiet_step(eqn: Any, operands: list[Any]) -> list[Any]:
+    """Leaves out prints and checks, which have no results."""
+    if not _has_side_effects(eqn):
+        return evaluate(eqn, *operands)
+    if not eqn.outvars:
+        return []
+    if eqn.primitive.name != "jit" and is_inlined(eqn):  # which would lose a custom rule
+        return evaluate(eqn, *operands)
+    return rebuild(eqn, lambda sub, _, inputs: rewrite(sub.jaxpr, _quiet_step, inputs), operands)
+
+
+def _guarded_results(program: Any, inputs: list[Any]) -> list[Any]:
+    """Runs the program in plain sight. Its derivative runs it again, without prints and checks."""
+    quiet = program
+    if _has_side_effects(program):
+        quiet = jax.make_jaxpr(lambda *inputs: rewrite(program, _quiet_step, inputs))(*inputs)
+    if _has_side_effects(quiet):
+        return bind(plans.of_function(program), inputs)
+    return with_derivative(as_function(quiet), inputs, without_derivative(program, inputs))
+
+
+def enclose(fun: Callable[[], _Result]) -> _Result:
+    """`fun()`, with guarded derivatives. It may close over anything, and return any pytree."""
+    leaves: list[Any] = []
+    structures: list[Any] = []
+
+    def traced_results() -> list[Any]:
+        found, structure = jax.tree.flatten(fun())
+        structures.append(structure)
+        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in found)
+        return [x for x in found if isinstance(x, jax.core.Tracer)]
+
+    traced = jax.make_jaxpr(traced_results)()
+    if any(isinstance(v.aval, AbstractRef) for v in opened(traced)[0].constvars):
+        raise TypeError("guard: `fun` must not use a `jax.Ref`; pass and return arrays")
+    results = iter(_guarded_results(*hoisted(traced)))
+    return structures[0].unflatten(next(results) if x is _TRACED else x for x in leaves)
 
 
 def _call(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:

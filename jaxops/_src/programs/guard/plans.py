@@ -1,0 +1,223 @@
+"""What each equation of `guard` computes: the function's results, or a derivative of any order.
+
+A first derivative reads slopes that were saved for it. The next one starts again from the
+function's inputs, so that a single program holds every path of the chain rule.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.lanes import is_mapped
+from jaxops._src.core.sharding import varying
+from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked, cleared
+from jaxops._src.programs.guard.kinds import Analysis, Kind, mark_result
+from jaxops._src.programs.guard.masks import Mask, both
+from jaxops._src.programs.jaxprs import as_function, traced
+
+Function = Callable[..., list[Any]]
+_TRANSPOSED = {Mode.FORWARD: Mode.REVERSE, Mode.REVERSE: Mode.FORWARD}
+
+
+def merged(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    """The items, with new ones in some places."""
+    replaced = dict(zip(places, new, strict=True))
+    return [replaced.get(i, x) for i, x in enumerate(items)]
+
+
+def picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """The items in some places."""
+    return [items[i] for i in places]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """One equation. Each function takes all of its operands, and closes over no array."""
+
+    jaxpr: Any
+    """What stock JAX would compute."""
+    from_inputs: Function
+    """The same, but without reading the `saved` operands."""
+    kinds: tuple[Kind, ...]
+    """Those of the operands."""
+    saved: frozenset[int] = frozenset()
+    """The operands that were computed from the others, and carry no derivative."""
+    mode: Mode | None = None
+    """`None` for the function's own results."""
+    finite: tuple[int, ...] = ()
+    """The operands that say where the results that were differentiated are finite."""
+    finite_lines_up: bool = False
+    """Whether there is one of those for each result, with its shape."""
+    guarded: Function | None = None
+    """What the equation computes, if that is not its jaxpr."""
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        """The equation's results. Since a plan is callable, JAX's caches do not keep it alive."""
+        return (self.guarded or as_function(self.jaxpr))(*operands)
+
+    def __repr__(self) -> str:
+        """Its name in a printed jaxpr."""
+        return self.mode.name.lower() if self.mode else "value"
+
+    def interpret(self, operands: Sequence[Tracked], allowed: Mask) -> list[Tracked]:
+        """The results. An operand that is a derivative of an outer `guard` keeps its masks."""
+        interpreter = Interpreter(Analysis(self.jaxpr), self.mode or Mode.HIGHER, allowed)
+        pairs = zip(operands, self.kinds, strict=True)
+        kinds = (x.kind if x.kind >= Kind.DERIVATIVE else own for x, own in pairs)
+        return interpreter.run(self.jaxpr, list(map(interpreter.as_kind, operands, kinds)))
+
+
+def of_function(program: Any) -> Plan:
+    """Runs a closed jaxpr."""
+    return Plan(program, as_function(program), (Kind.FIXED,) * len(program.in_avals))
+
+
+def of_results(fun: Function, inputs: Sequence[Any], results: Sequence[Any]) -> Plan:
+    """Takes inputs and results of `fun`, of these types, and only hands the results on."""
+    count, types = len(inputs), [*inputs, *results]
+    return Plan(
+        traced(lambda *operands: operands[count:], types),
+        lambda *operands: fun(*operands[:count]),
+        (Kind.FIXED,) * len(types),
+        frozenset(range(count, len(types))),
+    )
+
+
+def _cancelling_if(conditions: Function, plan: Plan) -> Plan:
+    """Adds the guards, which cancel nothing unless all conditions hold, on all devices."""
+
+    def guarded(*operands: Any) -> list[Any]:
+        allowed = both(*map(jnp.all, conditions(*operands)))
+        if not isinstance(allowed, bool) and (names := varying(allowed)):
+            allowed = lax.pmin(allowed.astype(jnp.int32), tuple(sorted(names, key=str))) > 0
+        return list(
+            map(cleared, plan.interpret([Tracked(x, Kind.FIXED) for x in operands], allowed))
+        )
+
+    return replace(plan, guarded=guarded)
+
+
+class Linearization(NamedTuple):
+    """The derivative of an equation by some of its operands."""
+
+    forward: Any | None
+    """For a first derivative, the jaxpr from the operands to the results and the saved slopes."""
+    moved: list[int]
+    """The results that have a tangent."""
+    plan: Callable[[Sequence[Any]], Plan]
+    """From the types of its operands: the equation's, the slopes, where each moved result is
+    finite, and the tangents."""
+
+
+def linearized(plan: Plan, moving: list[int]) -> Linearization:
+    """The derivative by the operands in these places."""
+    count, moved = len(plan.kinds), []
+    kinds = [max(kind, Kind.MOVING) if i in moving else kind for i, kind in enumerate(plan.kinds)]
+
+    def linearize(*operands: Any) -> tuple[list[Any], Any]:
+        def of_moving(*xs: Any) -> tuple[list[Any], list[Any]]:
+            ys = plan.from_inputs(*merged(operands, moving, xs))
+            tracers = set(map(type, xs))  # a result that depends on them is a tracer of their type
+            depending = (i for i, y in enumerate(ys) if type(y) in tracers)
+            moved[:] = [i for i in depending if is_inexact(jax.typeof(ys[i]))]
+            return picked(ys, moved), ys
+
+        _, linear, ys = jax.linearize(of_moving, *picked(operands, moving), has_aux=True)
+        for y in ys if plan.mode is None else ():
+            mark_result(y)
+        return ys, linear
+
+    forward, (ys, linear) = jax.make_jaxpr(linearize, return_shape=True)(*plan.jaxpr.in_avals)
+    structure: Any = jax.tree.structure(linear)  # jaxlib's PyTreeDef has no annotations
+    is_first = plan.mode is None
+    slopes = Analysis(forward).flow(forward, kinds).outputs[len(ys) :] if is_first else []
+    flags = range(count + len(slopes), count + len(slopes) + len(moved))
+
+    def from_inputs(*operands: Any) -> list[Any]:
+        return linearize(*operands[:count])[1](*operands[flags.stop :])
+
+    def from_slopes(*operands: Any) -> list[Any]:
+        return structure.unflatten(operands[count : flags.start])(*operands[flags.stop :])
+
+    def plan_for(types: Sequence[Any]) -> Plan:
+        new = Plan(
+            traced(from_slopes if is_first else from_inputs, types),
+            from_inputs,
+            (*kinds, *slopes, *[Kind.FIXED] * len(moved), *[Kind.DERIVATIVE] * len(moving)),
+            plan.saved | frozenset(range(count, flags.stop)),
+            Mode.FORWARD if is_first else Mode.HIGHER,
+            tuple(flags),
+            finite_lines_up=True,
+        )
+        return _cancelling_if(lambda *operands: picked(operands, flags), new)
+
+    return Linearization(forward if is_first else None, list(moved), plan_for)
+
+
+def transposed(plan: Plan, linear: list[int], cotangents: dict[int, Any]) -> tuple[Plan, list[int]]:
+    """The transpose by some operands, and those of them whose cotangent it gives.
+
+    It takes the other operands, and then the cotangents of some results, which have these types.
+    """
+    types, used = plan.jaxpr.in_avals, list(cotangents)
+    known = [i for i in range(len(types)) if i not in linear]
+    args, count = [*picked(types, known), *cotangents.values()], len(known)
+
+    def transpose(fun: Function, *args: Any) -> list[Any]:
+        def of_linear(*xs: Any) -> list[Any]:
+            return picked(fun(*merged(types, [*known, *linear], [*args[:count], *xs])), used)
+
+        return list(jax.linear_transpose(of_linear, *picked(types, linear))(list(args[count:])))
+
+    whole = traced(lambda *args: transpose(as_function(plan.jaxpr), *args), args)
+    kinds = (*picked(plan.kinds, known), *[Kind.DERIVATIVE] * len(used))
+    # Outside the guard, an array of zeros could meet a slope that is not finite.
+    outputs = Analysis(whole).flow(whole, kinds).outputs
+    made = [i for i, kind in enumerate(outputs) if kind != Kind.ZEROS]
+    flags = tuple(
+        map(known.index, picked(plan.finite, used) if plan.finite_lines_up else plan.finite)
+    )
+
+    def conditions(*args: Any) -> list[Any]:
+        finite, g = picked(args, flags), args[count:]
+        if plan.finite_lines_up:
+            finite = [flag | (x == 0) for flag, x in zip(finite, g, strict=True)]
+        return [*finite, *map(jnp.isfinite, g)]
+
+    new = Plan(
+        traced(lambda *args: picked(as_function(whole)(*args), made), args),
+        lambda *args: picked(transpose(plan.from_inputs, *args), made),
+        kinds,
+        frozenset(map(known.index, plan.saved)),
+        _TRANSPOSED.get(plan.mode or Mode.HIGHER, Mode.HIGHER),
+        flags,
+    )
+    return _cancelling_if(conditions, new), picked(linear, made)
+
+
+def batched(
+    plan: Plan, vmap: Callable[..., Function], types: Sequence[Any]
+) -> tuple[Plan, list[int | None]]:
+    """The plan under `vmap(fun, out_axes=...)`, and the axis of each result.
+
+    A result that the lanes share stays shared, and each lane is guarded by itself.
+    """
+    axes: list[int | None] = []
+
+    def probe(*operands: Any) -> None:
+        axes.extend(0 if is_mapped(y) else None for y in plan(*operands))
+
+    traced(vmap(probe, out_axes=None), types)
+    new = replace(
+        plan,
+        jaxpr=traced(vmap(as_function(plan.jaxpr), out_axes=axes), types),
+        from_inputs=vmap(plan.from_inputs, out_axes=axes),
+        guarded=plan.guarded and vmap(plan.guarded, out_axes=axes),
+        finite_lines_up=False,
+    )
+    return new, axes
