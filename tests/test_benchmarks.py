@@ -102,8 +102,8 @@ ENTRY %main (a: f32[1000000]) -> f32[1000000] {
 
 
 def test_an_estimate_counts_each_turn_of_a_loop():
-    assert cost(_PROGRAM, "gpu") == (pytest.approx(10 * (8e6 / 3e12 + 3e-6)), 10, 0)
-    assert cost(_PROGRAM, "tpu") == (pytest.approx(10 * 1e-6), 10, 0)
+    assert cost(_PROGRAM, "gpu") == (pytest.approx(10 * (8e6 / 3e12 + 3e-6)), 10, 0, 0)
+    assert cost(_PROGRAM, "tpu") == (pytest.approx(10 * 1e-6), 10, 0, 0)
 
 
 _ON_A_MESH = """
@@ -128,4 +128,4 @@ ENTRY %main (x: f32[1000,1000], i: s32[10], u: f32[10]) -> f32[8000,1000] {
 
 def test_an_estimate_counts_collectives_and_a_scatter_in_place():
     sent = (2 + 7) * 4e6
-    assert cost(_ON_A_MESH, "gpu") == (pytest.approx(sent / 4e11 + 120 / 3e12 + 9e-6), 3, sent)
+    assert cost(_ON_A_MESH, "gpu") == (pytest.approx(sent / 4e11 + 120 / 3e12 + 9e-6), 3, sent, 0)

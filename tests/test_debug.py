@@ -356,9 +356,12 @@ ZEROS = {
     "layers": (lambda w: jnp.tanh(jnp.tanh(jnp.diag(jnp.log(X)) @ w) * w)[0], True),
     "forces": (lambda x: jax.grad(lambda x: (jnp.abs(x) ** 1.5).sum())(x)[0], True),
     "pole": (lambda x: jnp.sqrt(jnp.abs(x)).sum(), False),
-    "zero slope": (lambda x: jnp.sqrt(x[2] * x[2]), False),
-    "zero slope in a rule": (lambda x: jnp.sqrt(jaxops.squared_norm(x[2:])), False),
-    "both kinds": (lambda x: jnp.sqrt(0 * x)[1], False),
+    "zero slope": (lambda x: jnp.sqrt(x[2] * x[2]), True),
+    "zero slope in a rule": (lambda x: jnp.sqrt(jaxops.squared_norm(x[2:])), True),
+    "both kinds": (lambda x: jnp.sqrt(0 * x)[1], True),
+    "a computed zero": (lambda x: jnp.cos(jnp.sqrt(x[2])), False),
+    "a mixture": (lambda x: jax.nn.logsumexp(jnp.log(x[::2])), False),
+    "a hidden NaN": (lambda x: jnp.maximum(0, np.float32([1, nan]) * x[0]).sum(), False),
     "a bad value": (lambda x: jnp.sqrt(x)[1], False),
 }
 
@@ -386,9 +389,9 @@ def test_a_zero_cotangent_that_the_caller_gives():
 
 def test_a_line_inside_guard_is_named():
     def loss(x):
-        return jnp.linalg.norm(x)  # here
+        return jnp.sqrt(x).sum()  # here
 
-    _found(jax.grad(jaxops.guard(loss)), jnp.zeros(2), backward=True, says="jaxops.l2_norm")
+    _found(jax.grad(jaxops.guard(loss)), jnp.zeros(2), backward=True, says="jaxops.safe_sqrt")
 
 
 def test_an_inf_that_a_state_holds_on_purpose_is_blamed_last():

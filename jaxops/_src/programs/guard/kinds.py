@@ -32,9 +32,11 @@ class Kind(IntEnum):
     SINGULAR = 5
     """A slope that can have a pole: it is not finite, although the step's operands are."""
     DERIVATIVE = 6
-    """A tangent or a cotangent."""
-    STEEP = 7
-    """A derivative that may have met a pole, and has not yet met the zero slope next to it."""
+    """A tangent or a cotangent that has met no singular slope."""
+    PAST_POLE = 7
+    """One that has, and has met a moving slope since."""
+    STEEP = 8
+    """One that has yet to meet the next moving slope, which is the zero slope in a norm at zero."""
 
 
 class Flow(NamedTuple):
@@ -98,13 +100,13 @@ def as_slope(eqn: Any, place: int, kind: Kind) -> Kind:
 def _of_product(eqn: Any, kinds: Sequence[Kind]) -> Kind:
     k = int(kinds[1] > kinds[0])
     slope = as_slope(eqn, 1 - k, kinds[1 - k])
-    if slope >= Kind.UNBOUNDED:
+    if slope in (Kind.UNBOUNDED, Kind.SINGULAR):
         return Kind.STEEP
     # A factor that many entries share, such as a length scale, is not the zero slope of a norm.
     is_shared = (
         eqn.primitive.name == "mul" and eqn.invars[1 - k].aval.shape != eqn.outvars[0].aval.shape
     )
-    return kinds[k] if slope <= Kind.FIXED or is_shared else Kind.DERIVATIVE
+    return kinds[k] if slope <= Kind.FIXED or is_shared else min(kinds[k], Kind.PAST_POLE)
 
 
 def _of_moving(eqn: Any, kinds: Sequence[Kind], is_value: bool) -> Kind:

@@ -22,6 +22,8 @@ _COPIES = {
     "name",
     "reduce_precision",
     "sharding_constraint",
+    "layout_constraint",
+    "xla_metadata_value",
 }
 ENTRYWISE = _COPIES | {"add", "add_any", "complex", "imag", "neg", "real", "sub"}
 #: These clip, as a custom rule may do to a cotangent.
@@ -31,7 +33,7 @@ MOVES = {
     *_COPIES,
     *PARALLEL - {"psum", "psum_invariant"},
     *("all_gather", "all_gather_invariant", "all_to_all", "broadcast_in_dim", "concatenate"),
-    *("dynamic_slice", "dynamic_update_slice", "gather", "mesh_cast", "pad", "reshape", "reshard"),
+    *("dynamic_slice", "dynamic_update_slice", "gather", "pad", "reshape", "reshard"),
     *("rev", "scatter", "select_and_gather_add", "slice", "split", "squeeze", "stack", "tile"),
     *("transpose", "unstack"),
 }
@@ -49,6 +51,8 @@ _WITHOUT_POLES = {
     *CLIPS,
     *("abs", "atan", "conv_general_dilated", "cos", "cosh", "dot_general", "erf", "erfc", "expm1"),
     *("logistic", "mul", "reduce_max", "reduce_min", "sin", "sinh", "sort", "square", "tanh"),
+    *("asinh", "bessel_i0e", "bessel_i1e", "cospi", "cummax", "cummin", "cumprod", "fma", "sinpi"),
+    *("one_minus_square", "polynomial", "reduce_prod", "reduce_window_max", "top_k"),
 }
 
 

@@ -85,55 +85,60 @@ def _zeroed(y: Array, used: Mask, allowed: Mask) -> Array:
     return jnp.where(both(negated(used), allowed, jnp.isnan(y)), jnp.zeros((), y.dtype), y)
 
 
+def _trimmed(x: Factor, other: Factor, axes: dict[int, int], allowed: Mask) -> Factor:
+    """`x`, with zeros for the rows that meet only zeros. `axes` maps the other's axes to its own."""
+    used = other.live
+    if other.kind < Kind.DERIVATIVE:
+        return x
+    if x.kind <= Kind.FIXED:  # data may hold an infinity, which any zero cancels
+        used = ~other.zero()
+    if is_uniform(used) or all(jnp.shape(used)[i] == 1 for i in axes):
+        return x
+    # A copy of a shared weight for each lane of a `vmap` would take far too much memory.
+    kept = either(moved(used, axes, x.value), negated(allowed))
+    kept = pooled_if_shared(jnp.any, jnp.asarray(kept), false_like(x.value))[0]
+    live = x.live is True or both(x.live, moved(other.live, axes, x.value))
+    return x._replace(value=jnp.where(kept, x.value, jnp.zeros((), x.value.dtype)), live=live)
+
+
+def _needs_a_check(x: Factor, other: Factor) -> bool:
+    """Whether a pole in `x` is likely to meet single zeros of the other that cancel it."""
+    if x.kind in (Kind.UNBOUNDED, Kind.SINGULAR):
+        return True
+    if other.kind <= Kind.FIXED:
+        return x.kind >= Kind.PAST_POLE
+    return x.kind == Kind.STEEP and x.pole is False
+
+
 def _dot(eqn: Any, a: Factor, b: Factor, allowed: Mask) -> tuple[Array, Mask]:
-    """Rows that are left out as a whole cost no branch. The rest takes one where it can matter."""
+    """Rows that are left out as a whole cost no branch. Single entries take one."""
     summed, shared = eqn.params["dimension_numbers"]
-    own = [
-        [i for i in range(x.value.ndim) if i not in (*summed[k], *shared[k])]
-        for k, x in enumerate((a, b))
-    ]
-
-    def needed(k: int, other: Factor, x: Factor) -> Mask:
-        """The entries of operand `k` that meet a live entry of a derivative."""
-        if other.kind < Kind.DERIVATIVE or is_uniform(other.live):
-            return True
-        if all(jnp.shape(other.live)[i] == 1 for i in summed[1 - k]):
-            return True
-        axes = zip((*summed[1 - k], *shared[1 - k]), (*summed[k], *shared[k]), strict=True)
-        return moved(other.live, dict(axes), x.value)
-
-    def trimmed(x: Factor, needed: Mask) -> Factor:
-        if needed is True:
-            return x
-        # A copy of a shared weight for each lane of a `vmap` would take far too much memory.
-        kept = pooled_if_shared(jnp.any, either(needed, negated(allowed)), false_like(x.value))[0]
-        live = both(x.live, needed) if x.live is not True else True
-        return x._replace(value=jnp.where(kept, x.value, jnp.zeros((), x.value.dtype)), live=live)
-
-    a, b = trimmed(a, needed(0, b, a)), trimmed(b, needed(1, a, b))
-    starts = len(shared[0]), len(shared[0]) + len(own[0])
-    if {a.kind, b.kind} <= {Kind.EXPONENTIAL, Kind.MOVING, Kind.DERIVATIVE}:
-        (y,) = evaluate(eqn, a.value, b.value)
-    else:
+    left, right = ((*summed[k], *shared[k]) for k in (0, 1))
+    given = a, b
+    a = _trimmed(given[0], given[1], dict(zip(right, left, strict=True)), allowed)
+    b = _trimmed(given[1], given[0], dict(zip(left, right, strict=True)), allowed)
+    if _needs_a_check(a, b) or _needs_a_check(b, a):
         y = _checked(eqn, a, b, [], allowed)
-
-    def in_result(k: int, x: Factor) -> Mask:
-        places = {axis: i for i, axis in enumerate(shared[k])}
-        return moved(x.live, places | {axis: i for i, axis in enumerate(own[k], starts[k])}, y)
-
-    live = both(in_result(0, a), in_result(1, b))
-    return _zeroed(y, live, allowed), live
+    else:
+        (y,) = evaluate(eqn, a.value, b.value)
+    live: Mask = True
+    start = len(shared[0])
+    for x, batch, paired in zip((a, b), shared, (left, right), strict=True):
+        own = [i for i in range(x.value.ndim) if i not in paired]
+        places = {axis: i for i, axis in [*enumerate(batch), *enumerate(own, start)]}
+        live, start = both(live, moved(x.live, places, y)), start + len(own)
+    is_trimmed = a is not given[0] or b is not given[1]
+    return (y if is_trimmed else _zeroed(y, live, allowed)), live
 
 
 def _checked(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> Array:
-    """A sum of products. If it is not finite, three more products cancel term by term."""
+    """A sum of products. If an operand is not finite, three more products cancel term by term."""
 
     def compute(x: Array, y: Array) -> Array:
         return evaluate(eqn, x.astype(a.value.dtype), y.astype(b.value.dtype), *rest)[0]
 
-    plain = compute(a.value, b.value)
-    if jax.typeof(plain).sharding.spec.unreduced:
-        return plain
+    def plain() -> Array:
+        return compute(a.value, b.value)
 
     def stays(x: Factor, other: Factor) -> Array:
         """The entries of `x` that do not cancel every bad entry of the other."""
@@ -141,14 +146,13 @@ def _checked(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> 
 
     def repaired() -> Array:
         spoiled = (compute(a.bad(), stays(b, a)) != 0) | (compute(stays(a, b), b.bad()) != 0)
-        return jnp.where(spoiled, plain, compute(a.without(True), b.without(True)))
+        clean = compute(a.without(True), b.without(True))
+        return jnp.where(either(spoiled, negated(allowed)), plain(), clean)
 
-    is_finite = jnp.isfinite(lax.stop_gradient(plain)).all()
-    return lax.cond(
-        max_over_lanes(both(~is_finite, allowed)),
-        lambda: jnp.where(allowed, repaired(), plain),
-        lambda: plain,
-    )
+    if eqn.outvars[0].aval.sharding.spec.unreduced:  # JAX can only add such an array
+        return plain()
+    is_bad = both(a.bad().any() | b.bad().any(), allowed)
+    return lax.cond(max_over_lanes(jnp.asarray(is_bad)), repaired, plain)
 
 
 def _live_in_convolution(eqn: Any, image: Factor, y: Array) -> Mask:
