@@ -113,7 +113,7 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
     comes from an overflow is blamed on the overflow. An input that reaches an output unchanged,
     such as the inf in a scheduler's state, is blamed only if nothing else is.
 
-    If only a zero cotangent carries the NaN to the output, the cure is `guard`.
+    It offers `guard` as the cure only if that would remove the NaN.
 
     Args:
         fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Pass its model and
@@ -128,8 +128,8 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
 
     Examples:
         >>> finding = jaxops.debug.find_nan(jax.grad(jnp.linalg.norm), jnp.zeros(2))
-        >>> print(finding.backward, finding.cure)
-        True `jaxops.l2_norm` and `jaxops.l2_distance` have gradient 0 at zero.
+        >>> print(finding.backward, "jaxops.l2_norm" in finding.cure)
+        True True
     """
     check.function("find_nan", "fun", fun)
     leaves, structure = jax.tree.flatten_with_path((args, kwargs))
@@ -168,13 +168,14 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
         return trail.unchanged, backward, trail.culprit.serial, trails[trail], not trail.is_nan
 
     trail = min(trails, key=rank)
-    event, by_zero = trail.culprit, trails[trail]
-    if by_zero and event.primitive in ("input", "constant"):
+    event, is_cured = trail.culprit, trails[trail]
+    if is_cured and event.primitive in ("input", "constant"):
         event = interpreter.meetings[trail.origin]
         source, backward = source_of(event.place, here), True
         words = explain_meeting(trail.origin, event)
     else:
         source, backward = source_of(event.place, here), interpreter.is_backward(event)
-        words = explain(trail, source, backward=backward, by_zero=by_zero)
+        meeting = interpreter.meetings[trail.origin] if is_cured else None
+        words = explain(trail, source, backward=backward, meeting=meeting)
     place = source.filename, source.line, event.primitive, backward, source.iterations
     return Finding(*place, event.operands, event.index, *words)

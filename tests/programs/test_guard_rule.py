@@ -40,7 +40,7 @@ def _on_devices(fun, x):
     return jax.shard_map(fun, mesh=mesh(i=2), in_specs=P("i"), out_specs=P("i"))(x)
 
 
-#: A zero that is computed meets an infinite slope. Beside each stands the derivative from the right.
+#: A zero that is computed meets an infinite slope. Beside each stands the limit from the right.
 LIMITS = {
     "a mixture": (lambda w: special.logsumexp(jnp.log(w) + SHIFT), WEIGHTS, [1, np.e**2]),
     "by our op": (lambda w: jaxops.logsumexp(jnp.log(w) + SHIFT), WEIGHTS, [1, np.e**2]),

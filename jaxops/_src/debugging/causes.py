@@ -92,16 +92,16 @@ def explain_meeting(origin: Event, meeting: Event) -> tuple[str, str | None]:
 
 
 def explain(
-    trail: Trail, source: Source, *, backward: bool, by_zero: bool
+    trail: Trail, source: Source, *, backward: bool, meeting: Event | None
 ) -> tuple[str, str | None]:
-    """The cause and the cure. `by_zero` says that only zero cotangents carry it to the output."""
+    """The cause and the cure. If `guard` cures it, `meeting` is the first product it spoils."""
+    if meeting is None:
+        return _explain(trail, source, backward, by_zero=False)
+    by_zero = 0 in meeting.operands[: 1 if meeting.primitive == "div" else 2]
     cause, cure = _explain(trail, source, backward, by_zero)
-    if not by_zero:
-        return cause, cure
-    zero = (
-        "The cotangent there is 0, as after a `where`, and JAX does not let it cancel a NaN or inf."
-    )
-    return f"{cause} {zero}", _joined(OTHERS["guard"], cure)
+    zero = "The cotangent there is 0, as after a `where`," if by_zero else "It meets a zero,"
+    cause = f"{cause} {zero} and JAX does not let that cancel a NaN or inf."
+    return cause, _joined(OTHERS["guard"], cure)
 
 
 def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> tuple[str, str | None]:

@@ -22,6 +22,8 @@ def _with_cotangents(eqn: Any, kinds: list[Kind]) -> list[Kind]:
     """A backward pass begins with the 1 of `jax.grad`, or with an array that the caller gave."""
     if max(kinds, default=Kind.FIXED) >= Kind.DERIVATIVE or not begins_backward(eqn):
         return kinds
+    if eqn.primitive.name == "guard":  # which knows its own
+        return kinds
 
     def is_given(v: Any, kind: Kind) -> bool:
         is_plausible = not isinstance(v, Literal) or bool(np.all(v.val == 1))

@@ -137,12 +137,13 @@ def rebuild(eqn: Any, run: Run, operands: Sequence[Any], shared: Any = None) -> 
     if name == "scan":
         return _rebuild_scan(params, partial(run, subs[0], shared), subs[0], inputs)
     if name == "shard_map":
-        return jax.shard_map(
+        on_devices = jax.shard_map(
             lambda shared, *inputs: tuple(run(subs[0], shared, list(inputs))),
             in_specs=(jax.P(), *params["in_specs"]),
             axis_names=params["newly_manual_axes"],
             **{key: params[key] for key in ("mesh", "out_specs", "check_vma")},
-        )(shared, *inputs)
+        )
+        return list(on_devices(shared, *inputs))
     if name == "jit":
         inputs = _placed(inputs, params["in_shardings"])
         return _placed(run(subs[0], shared, inputs), params["out_shardings"])
@@ -179,10 +180,10 @@ def _rebind(eqn: Any, run: Run, operands: Sequence[Any], shared: Any) -> list[An
     jaxprs, leaves = [], []
     changes: dict[str, Any]
     for sub in subprograms(eqn):
-        args = shared, [operands[i] for i in sub.operands]
-        jaxpr, shapes = jax.make_jaxpr(partial(run, sub), return_shape=True)(*args)
+        inputs = [operands[i] for i in sub.operands]
+        jaxpr, shapes = jax.make_jaxpr(partial(run, sub), return_shape=True)(shared, inputs)
         jaxprs.append(jaxpr)
-        leaves.append(jax.tree.leaves(args))
+        leaves.append(jax.tree.leaves((shared, inputs)))
     name, args = eqn.primitive.name, leaves[-1]
     if name == "cond":
         changes, args = {"branches": tuple(jaxprs)}, [*jax.tree.leaves(operands[0])[:1], *args]

@@ -37,12 +37,12 @@ def picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """One equation. Each function takes all of its operands, and closes over no array."""
+    """One equation. None of its functions closes over an array."""
 
     jaxpr: Any
     """What stock JAX would compute."""
     from_inputs: Function
-    """The same, but without reading the `saved` operands."""
+    """The same, from the operands that are not `saved`."""
     kinds: tuple[Kind, ...]
     """Those of the operands."""
     saved: frozenset[int] = frozenset()
@@ -55,6 +55,11 @@ class Plan:
     """Whether there is one of those for each result, with its shape."""
     guarded: Function | None = None
     """What the equation computes, if that is not its jaxpr."""
+
+    @property
+    def inputs(self) -> list[int]:
+        """The operands that `from_inputs` takes."""
+        return [i for i in range(len(self.kinds)) if i not in self.saved]
 
     def __call__(self, *operands: Any) -> list[Any]:
         """The equation's results. Since a plan is callable, JAX's caches do not keep it alive."""
@@ -82,7 +87,7 @@ def of_results(fun: Function, inputs: Sequence[Any], results: Sequence[Any]) -> 
     count, types = len(inputs), [*inputs, *results]
     return Plan(
         traced(lambda *operands: operands[count:], types),
-        lambda *operands: fun(*operands[:count]),
+        fun,
         (Kind.FIXED,) * len(types),
         frozenset(range(count, len(types))),
     )
@@ -103,21 +108,22 @@ def _cancelling_if(conditions: Function, plan: Plan) -> Plan:
 
 
 class Linearization(NamedTuple):
-    """The derivative of an equation by some of its operands."""
+    """The derivative of an equation by some of its inputs."""
 
     forward: Any | None
-    """For a first derivative, the jaxpr from the operands to the results and the saved slopes."""
+    """For a first derivative, the jaxpr from the inputs to the results and the saved slopes."""
     moved: list[int]
     """The results that have a tangent."""
     plan: Callable[[Sequence[Any]], Plan]
-    """From the types of its operands: the equation's, the slopes, where each moved result is
+    """From the types of its operands: the inputs, the slopes, where each moved result is
     finite, and the tangents."""
 
 
 def linearized(plan: Plan, moving: list[int]) -> Linearization:
-    """The derivative by the operands in these places."""
-    count, moved = len(plan.kinds), []
-    kinds = [max(kind, Kind.MOVING) if i in moving else kind for i, kind in enumerate(plan.kinds)]
+    """The derivative by the inputs in these places."""
+    kinds, moved = picked(plan.kinds, plan.inputs), list[int]()
+    kinds = [max(kind, Kind.MOVING) if i in moving else kind for i, kind in enumerate(kinds)]
+    count, types = len(kinds), picked(plan.jaxpr.in_avals, plan.inputs)
 
     def linearize(*operands: Any) -> tuple[list[Any], Any]:
         def of_moving(*xs: Any) -> tuple[list[Any], list[Any]]:
@@ -132,24 +138,27 @@ def linearized(plan: Plan, moving: list[int]) -> Linearization:
             mark_result(y)
         return ys, linear
 
-    forward, (ys, linear) = jax.make_jaxpr(linearize, return_shape=True)(*plan.jaxpr.in_avals)
+    forward, (ys, linear) = jax.make_jaxpr(linearize, return_shape=True)(*types)
     structure: Any = jax.tree.structure(linear)  # jaxlib's PyTreeDef has no annotations
     is_first = plan.mode is None
     slopes = Analysis(forward).flow(forward, kinds).outputs[len(ys) :] if is_first else []
     flags = range(count + len(slopes), count + len(slopes) + len(moved))
 
     def from_inputs(*operands: Any) -> list[Any]:
-        return linearize(*operands[:count])[1](*operands[flags.stop :])
+        return linearize(*operands[:count])[1](*operands[count:])
 
-    def from_slopes(*operands: Any) -> list[Any]:
-        return structure.unflatten(operands[count : flags.start])(*operands[flags.stop :])
+    def from_operands(*operands: Any) -> list[Any]:
+        tangents = operands[flags.stop :]
+        if is_first:
+            return structure.unflatten(operands[count : flags.start])(*tangents)
+        return from_inputs(*operands[:count], *tangents)
 
     def plan_for(types: Sequence[Any]) -> Plan:
         new = Plan(
-            traced(from_slopes if is_first else from_inputs, types),
+            traced(from_operands, types),
             from_inputs,
             (*kinds, *slopes, *[Kind.FIXED] * len(moved), *[Kind.DERIVATIVE] * len(moving)),
-            plan.saved | frozenset(range(count, flags.stop)),
+            frozenset(range(count, flags.stop)),
             Mode.FORWARD if is_first else Mode.HIGHER,
             tuple(flags),
             finite_lines_up=True,
@@ -168,13 +177,18 @@ def transposed(plan: Plan, linear: list[int], cotangents: dict[int, Any]) -> tup
     known = [i for i in range(len(types)) if i not in linear]
     args, count = [*picked(types, known), *cotangents.values()], len(known)
 
-    def transpose(fun: Function, *args: Any) -> list[Any]:
+    def transpose(fun: Function, places: Sequence[int], args: Sequence[Any]) -> list[Any]:
+        """Of a function that takes the operands in these places."""
+        given = [i for i in places if i not in linear]
+
         def of_linear(*xs: Any) -> list[Any]:
-            return picked(fun(*merged(types, [*known, *linear], [*args[:count], *xs])), used)
+            operands = merged(types, [*given, *linear], [*args[: len(given)], *xs])
+            return picked(fun(*picked(operands, places)), used)
 
-        return list(jax.linear_transpose(of_linear, *picked(types, linear))(list(args[count:])))
+        pull_back = jax.linear_transpose(of_linear, *picked(types, linear))
+        return list(pull_back(list(args[len(given) :])))
 
-    whole = traced(lambda *args: transpose(as_function(plan.jaxpr), *args), args)
+    whole = traced(lambda *args: transpose(as_function(plan.jaxpr), range(len(types)), args), args)
     kinds = (*picked(plan.kinds, known), *[Kind.DERIVATIVE] * len(used))
     # Outside the guard, an array of zeros could meet a slope that is not finite.
     outputs = Analysis(whole).flow(whole, kinds).outputs
@@ -191,7 +205,7 @@ def transposed(plan: Plan, linear: list[int], cotangents: dict[int, Any]) -> tup
 
     new = Plan(
         traced(lambda *args: picked(as_function(whole)(*args), made), args),
-        lambda *args: picked(transpose(plan.from_inputs, *args), made),
+        lambda *args: picked(transpose(plan.from_inputs, plan.inputs, args), made),
         kinds,
         frozenset(map(known.index, plan.saved)),
         _TRANSPOSED.get(plan.mode or Mode.HIGHER, Mode.HIGHER),
@@ -201,9 +215,9 @@ def transposed(plan: Plan, linear: list[int], cotangents: dict[int, Any]) -> tup
 
 
 def batched(
-    plan: Plan, vmap: Callable[..., Function], types: Sequence[Any]
+    plan: Plan, vmap: Callable[..., Function], in_axes: Sequence[Any], types: Sequence[Any]
 ) -> tuple[Plan, list[int | None]]:
-    """The plan under `vmap(fun, out_axes=...)`, and the axis of each result.
+    """The plan under `vmap(fun, in_axes, out_axes)`, and the axis of each result.
 
     A result that the lanes share stays shared, and each lane is guarded by itself.
     """
@@ -212,12 +226,12 @@ def batched(
     def probe(*operands: Any) -> None:
         axes.extend(0 if is_mapped(y) else None for y in plan(*operands))
 
-    traced(vmap(probe, out_axes=None), types)
+    traced(vmap(probe, in_axes, None), types)
     new = replace(
         plan,
-        jaxpr=traced(vmap(as_function(plan.jaxpr), out_axes=axes), types),
-        from_inputs=vmap(plan.from_inputs, out_axes=axes),
-        guarded=plan.guarded and vmap(plan.guarded, out_axes=axes),
+        jaxpr=traced(vmap(as_function(plan.jaxpr), in_axes, axes), types),
+        from_inputs=vmap(plan.from_inputs, tuple(picked(in_axes, plan.inputs)), axes),
+        guarded=plan.guarded and vmap(plan.guarded, in_axes, axes),
         finite_lines_up=False,
     )
     return new, axes

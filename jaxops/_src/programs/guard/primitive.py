@@ -57,8 +57,9 @@ def with_derivative(fun: Function, inputs: Sequence[Any], ys: Sequence[Any]) -> 
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, plan: Plan) -> Any:
+    inputs, tangents = picked(primals, plan.inputs), picked(tangents, plan.inputs)
     given = (i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero))
-    moving = [i for i in given if i not in plan.saved and is_inexact(jaxpr.in_avals[i])]
+    moving = [i for i in given if is_inexact(jax.typeof(inputs[i]))]
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
     if not moving:
         return bind(plan, primals), zeros
@@ -66,12 +67,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, plan: P
     if forward is None:
         ys, slopes = bind(plan, primals), []
     else:
-        found = without_derivative(forward, primals)
-        ys, slopes = (
-            with_derivative(plan.from_inputs, primals, found[: len(zeros)]),
-            found[len(zeros) :],
-        )
-    operands = [*primals, *slopes, *map(jnp.isfinite, picked(ys, moved)), *picked(tangents, moving)]
+        found = without_derivative(forward, inputs)
+        ys = with_derivative(plan.from_inputs, inputs, found[: len(zeros)])
+        slopes = found[len(zeros) :]
+    operands = [*inputs, *slopes, *map(jnp.isfinite, picked(ys, moved)), *picked(tangents, moving)]
     return ys, merged(zeros, moved, bind(plan_for(_types(operands)), operands))
 
 
@@ -88,8 +87,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, plan: Plan
 
 def _batch(axis: Any, operands: Sequence[Any], in_axes: Any, *, jaxpr: Any, plan: Plan) -> Any:
     names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
-    vmap = partial(jax.vmap, in_axes=tuple(in_axes), axis_size=axis.size, **names)
-    new, out_axes = plans.batched(plan, vmap, _types(operands))
+    vmap = partial(jax.vmap, axis_size=axis.size, **names)
+    new, out_axes = plans.batched(plan, vmap, tuple(in_axes), _types(operands))
     return bind(new, operands), out_axes
 
 

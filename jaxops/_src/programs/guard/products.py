@@ -86,7 +86,7 @@ def _zeroed(y: Array, used: Mask, allowed: Mask) -> Array:
 
 
 def _trimmed(x: Factor, other: Factor, axes: dict[int, int], allowed: Mask) -> Factor:
-    """`x`, with zeros for the rows that meet only zeros. `axes` maps the other's axes to its own."""
+    """`x`, with zeros for the rows that meet only zeros. `axes` maps the other's to its own."""
     used = other.live
     if other.kind < Kind.DERIVATIVE:
         return x

@@ -98,18 +98,19 @@ def _call_with_nnx(nnx: Any, *call: Any) -> Any:
 
 
 def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    """`fun`, in whose backward pass a zero cotangent, times or over anything, is zero.
+    """`fun`, whose derivatives have no NaN where the right number is known, in any JAX code.
 
-    That cures the NaN gradients of entries that a `where`, a mask or an index leaves out, in any
-    JAX code. The value stays the same, and so does a gradient that was finite. A NaN or inf that
-    meets a cotangent other than zero stays too.
+    An entry that is left out, by a `where`, an index, padding or a fixed zero factor, contributes
+    nothing. A zero slope cancels the infinite slope of a later step, so a norm at zero gets the
+    gradient 0. Any other zero times infinity has no known value, and stays NaN.
+
+    The value stays the same, and so does a gradient that was finite. If the loss is not finite,
+    nothing is cancelled.
 
     It covers matrix products and convolutions, and sees through `jit`, `vmap`, loops, branches,
     `checkpoint`, `shard_map` and custom rules. Further derivatives are guarded as well. Put it
-    directly inside `grad`, around the whole loss: it guards nothing outside `fun`.
-
-    **Zero is a convention, and not always the limit.** The gradient of `sqrt(x)**2` at 0 becomes 0,
-    although the slope from the right is 1.
+    directly inside `grad`, around the whole loss: it guards nothing outside `fun`, and takes each
+    zero that reaches it from there for an entry that is left out.
 
     Args:
         fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Arguments and
@@ -125,6 +126,8 @@ def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
         >>> x = jnp.array([-1.0, 4.0])
         >>> print(jax.grad(loss)(x), jax.grad(jaxops.guard(loss))(x))
         [ nan 0.25] [0.   0.25]
+        >>> print(jax.grad(jaxops.guard(jnp.linalg.norm))(jnp.zeros(2)))
+        [0. 0.]
     """
     check.function("guard", "fun", fun)
 
