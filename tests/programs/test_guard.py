@@ -287,6 +287,8 @@ def test_our_ops_in_forward_mode():
     expected = SLOPES * jax.vmap(jax.grad(jax.nn.sigmoid))(_root(X))
     close(jax.jacfwd(jaxops.forward_mode(fun))(X), expected)
     close(jax.grad(jaxops.forward_mode(fun))(X), expected)
+    safe = jax.jit(jax.hessian(lambda x: jax.nn.sigmoid(jaxops.safe_sqrt(x)).sum()))
+    close(jax.hessian(fun)(X), safe(X))
 
 
 def test_lanes_share_what_they_share_without_it(rng):

@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,6 +206,15 @@ def test_an_infinite_operand_and_an_overflow(derivative):
     p = np.float32([0.5, 2])
     expected = jax.jit(derivative(mass))(p, np.float32([1]))
     close(jax.jit(derivative(guard(mass)))(p, np.float32([1, inf, -inf, 1e3])), expected)
+
+
+def test_the_padded_output_of_a_solver():
+    def loss(rate):
+        term, at = diffrax.ODETerm(lambda t, y, rate: -rate * y), diffrax.SaveAt(steps=True)
+        y = diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.5, 1.0, rate, saveat=at, max_steps=4)
+        return jnp.where(jnp.isfinite(y.ts), rate * y.ys, 0).sum()  # r·(1 - r/2) + r·(1 - r/2)²
+
+    close(jax.jit(jax.grad(guard(loss)))(1.0), -0.25)
 
 
 def test_masked_pixels_of_a_convolution():

@@ -48,7 +48,7 @@ def without_derivative(program: Any, inputs: Sequence[Any]) -> list[Any]:
 
 
 def with_derivative(fun: Function, inputs: Sequence[Any], ys: Sequence[Any]) -> list[Any]:
-    """Gives `ys`, which `fun(*inputs)` would compute, the guarded derivative of `fun`."""
+    """Gives `ys`, the first results of `fun(*inputs)`, the guarded derivative of `fun`."""
     returned = set(map(id, inputs))
     made = [i for i, y in enumerate(ys) if is_inexact(jax.typeof(y)) and id(y) not in returned]
     results = picked(ys, made)
@@ -67,9 +67,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, plan: P
     if forward is None:
         ys, slopes = bind(plan, primals), []
     else:
-        found = without_derivative(forward, inputs)
-        ys = with_derivative(plan.from_inputs, inputs, found[: len(zeros)])
-        slopes = found[len(zeros) :]
+        # As in JAX, the next derivative of the results follows the forward rule of a `custom_vjp`.
+        found, count = without_derivative(forward, inputs), len(zeros)
+        ys, slopes = with_derivative(as_function(forward), inputs, found[:count]), found[count:]
     operands = [*inputs, *slopes, *map(jnp.isfinite, picked(ys, moved)), *picked(tangents, moving)]
     return ys, merged(zeros, moved, bind(plan_for(_types(operands)), operands))
 
