@@ -54,7 +54,7 @@ def _arguments() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="draw the chart here")
     add("--load", type=Path, nargs="+", metavar="FILE", help="report on saved runs; race nothing")
     add("--target", choices=TARGETS, help="compile for this accelerator, and estimate; run nothing")
-    add("--summary", type=Path, metavar="FILE", help="write the manual's short tables here")
+    add("--summary", type=Path, metavar="FILE", help="write the manual's short table here")
     add("--no-overheads", action="store_true", help="leave out compile times and eager calls")
     add("--minutes", type=float, default=math.inf, help="start no case after this long")
     args = parser.parse_args()
@@ -170,7 +170,7 @@ def main() -> None:
     if args.chart:
         from benchmarks.chart import chart  # the only part that needs matplotlib
 
-        chart([run for run in runs if not run.target]).savefig(args.chart, dpi=100)
+        chart(runs).savefig(args.chart, dpi=100)
 
 
 if __name__ == "__main__":

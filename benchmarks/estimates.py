@@ -35,7 +35,7 @@ def _lower(devices: Sequence[Any], case: Case, fun: Function, args: Any, dtype: 
     return step.lower(place(whole, y, y.dtype), *args)
 
 
-def _figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype: str) -> Any:
+def figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype: str) -> Any:
     lowered = _lower(devices, case, fun, case.inputs(None, SIZES[size]), dtype)
     compiled = lowered.compile()
     seconds, kernels, bytes_sent, branches = cost(compiled.as_text(), devices[0].platform)
@@ -60,7 +60,7 @@ def _figures(devices: Sequence[Any], case: Case, fun: Function, size: str, dtype
 
 
 def estimate(target: str, cases: Sequence[Case], size: str, dtype: str) -> list[dict[str, Any]]:
-    """A race for each case. The table's other rows of those ops are compiled too, for errors."""
+    """A race for each case."""
     devices, races = compilers.devices(target), []
     for case in tqdm(cases, unit="case"):
         if case.mesh is not None and case.mesh.size != len(devices):
@@ -68,11 +68,14 @@ def estimate(target: str, cases: Sequence[Case], size: str, dtype: str) -> list[
         forms = {"jaxops": case.ours, "stock": case.stock, **case.rivals}
         if dtype != "float32" and case.group not in ("real", "guard"):
             forms["stock in float32"] = partial(widened, case)
-        entrants = {name: _figures(devices, case, fun, size, dtype) for name, fun in forms.items()}
+        entrants = {name: figures(devices, case, fun, size, dtype) for name, fun in forms.items()}
         label = {"case": case.name, "group": case.group, "size": size, "dtype": dtype}
         races.append({**label, "entrants": entrants})
-    names = {case.op for case in cases}
-    for op in tqdm([op for op in OPS if op.name in names or not op.has_rule], unit="row"):
-        row = Case(op.id, "row", op.inputs, op, op.stock)
-        _lower(devices, row, op, [op.inputs()], dtype).compile()
     return races
+
+
+def compile_rows(devices: Sequence[Any]) -> None:
+    """Compiles each row of the table of ops with its gradients, for errors."""
+    for op in OPS:
+        row = Case(op.id, "row", op.inputs, op, op.stock)
+        _lower(devices, row, op, [op.inputs()], "bfloat16").compile()

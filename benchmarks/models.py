@@ -1,4 +1,4 @@
-"""Heads and a decoder at the sizes of real language models, with their goals on an H100.
+"""Heads and a decoder at the sizes of real language models.
 
 At any other size than `REAL` they are tiny, which is enough to look for errors.
 """
@@ -33,15 +33,6 @@ from benchmarks.steps import transformer
 SMALL, LARGE = Sizes(16_384, 896, 151_936), Sizes(8192, 4096, 128_256)
 _ON_EIGHT, _TINY = Sizes(131_072, 2048, 151_936), Sizes(64, 8, 96)
 _MEAN = partial(jaxops.linear_cross_entropy, reduction="mean")
-
-MODELS: list[Case] = []
-#: For each case, the least speed-up, and how many times less temporary memory than stock it needs.
-GOALS: dict[str, tuple[float, float]] = {}
-
-
-def _add(case: Case, speed: float, memory: float) -> None:
-    MODELS.append(case)
-    GOALS[case.name] = speed, memory
 
 
 def _inputs(sizes: Sizes, rng: Rng, size: Size, draw: Function = labelled) -> list[Any]:
@@ -128,28 +119,34 @@ def _decoder() -> Case:
 
 
 _EACH = jaxops.linear_cross_entropy
-_add(_head("small, mean", SMALL), 0.95, 3.5)
-_add(_head("large, mean", LARGE), 0.95, 1.6)
-MODELS.append(_decoder())
-_add(_tied("small, mean, tied", SMALL), 0.95, 3.5)
-_add(_tied("large, mean, tied", LARGE), 0.95, 1.6)
-_add(_head("large, per token", LARGE, _EACH), 0.95, 1.5)
-_add(_head("large, log_prob", LARGE, _surprise), 0.95, 1.5)
-_add(_head("GPT-2, mean", Sizes(16_384, 1024, 50_257)), 0.85, 2.5)
-_add(_head("large, 1024 tokens", LARGE._replace(tokens=1024)), 0.95, 1 / 1.1)
-_add(_head("small, frozen, mean", SMALL, learned=1), 1, 5)
-_add(_head("small, frozen, per token", SMALL, _EACH, learned=1), 0.95, 5)
-_add(_head("small, frozen, checkpoint", SMALL, learned=1, wrap=jax.checkpoint), 0.95, 5)
-_add(_head("small, evaluation", SMALL, learned=0), 0.9, 3)
-_add(_head("small, evaluation, vmap", SMALL, learned=0, wrap=_in_eight_lanes), 0.8, 3)
-_add(_head("small, mean, vmap", SMALL, wrap=_in_eight_lanes), 0.7, 1)
 _BY_GATHER = partial(policy_gradient, loss=optax.softmax_cross_entropy_with_integer_labels)
-for _features, *_goals in ((896, 0.7, 2.5), (4096, 0.8, 1.8)):
-    _add(_any_loss("policy gradient", _features, rollout, policy_gradient), *_goals)
-    _add(_any_loss("policy gradient by optax", _features, rollout, _BY_GATHER), *_goals)
-    MODELS.append(_any_loss("top-k distillation", _features, with_top_k, top_k_distillation))
+MODELS = [
+    _head("small, mean", SMALL),
+    _head("large, mean", LARGE),
+    _decoder(),
+    _tied("small, mean, tied", SMALL),
+    _tied("large, mean, tied", LARGE),
+    _head("large, per token", LARGE, _EACH),
+    _head("large, log_prob", LARGE, _surprise),
+    _head("GPT-2, mean", Sizes(16_384, 1024, 50_257)),
+    _head("large, 1024 tokens", LARGE._replace(tokens=1024)),
+    _head("small, frozen, mean", SMALL, learned=1),
+    _head("small, frozen, per token", SMALL, _EACH, learned=1),
+    _head("small, frozen, checkpoint", SMALL, learned=1, wrap=jax.checkpoint),
+    _head("small, evaluation", SMALL, learned=0),
+    _head("small, evaluation, vmap", SMALL, learned=0, wrap=_in_eight_lanes),
+    _head("small, mean, vmap", SMALL, wrap=_in_eight_lanes),
+]
+for _features in (896, 4096):
+    MODELS += [
+        _any_loss("policy gradient", _features, rollout, policy_gradient),
+        _any_loss("policy gradient by optax", _features, rollout, _BY_GATHER),
+        _any_loss("top-k distillation", _features, with_top_k, top_k_distillation),
+    ]
 for _kind in (AxisType.Auto, AxisType.Explicit):
-    _add(_on_eight("data parallel", 8, P(), _kind), 0.9, 2.5)
-    _add(_on_eight("FSDP", 8, P("data"), _kind), 0.9, 2.5)
-    _add(_on_eight("tensor parallel", 1, P(None, "model"), _kind), 0.9, 2.5)
-    _add(_on_eight("both", 4, P("data", "model"), _kind), 0.9, 2.5)
+    MODELS += [
+        _on_eight("data parallel", 8, P(), _kind),
+        _on_eight("FSDP", 8, P("data"), _kind),
+        _on_eight("tensor parallel", 1, P(None, "model"), _kind),
+        _on_eight("both", 4, P("data", "model"), _kind),
+    ]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from benchmarks.race import ENTRANTS
 from benchmarks.results import STOCK_FORMS, Run
-from benchmarks.targets import Outcome, outcomes
 
 _START, _END = "<!-- figures: written by python -m benchmarks -->\n", "<!-- end of figures -->\n"
 _NONE = "–"
@@ -59,30 +58,19 @@ def _error(entrant: str, size: str, run: Run, case: str) -> str:
     return f"{error:.0e}" if error and case in run.cases("chunked") else _NONE
 
 
-def _outcome(outcome: Outcome) -> str:
-    if outcome.figure is None or outcome.met:
-        return number(outcome.figure)
-    cases = ", ".join(f"`{case}`" for case in outcome.short)
-    return f"**{number(outcome.figure)}, missed**" + (f" by {cases}" if cases else "")
-
-
 def _estimates(runs: Sequence[Run], dtype: str, size: str) -> Iterator[tuple[str, str]]:
     columns: dict[str, _Column] = {"ms": partial(_amount, "jaxops", dtype, size, "vjp")}
     for entrant in (*STOCK_FORMS, "lax.map"):
         columns[entrant] = partial(_ratio, entrant, dtype, size, "vjp")
     columns["stock, forward"] = partial(_ratio, "stock", dtype, size, "forward")
     amounts = {"kernels": "kernels", "MiB": "temporary_bytes", "MiB sent": "sent_bytes"}
-    for title, figure in (amounts | {"lines": "lines"}).items():
+    for title, figure in (amounts | {"branches": "branches", "lines": "lines"}).items():
         for entrant in ("jaxops", "stock"):
             columns[f"{title}, {entrant}"] = partial(_amount, entrant, dtype, size, figure)
     yield f"Estimated speed-ups at {size} elements in {dtype}", _by_case(runs, columns)
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
-    results = [row for row in zip(*map(outcomes, runs), strict=True) if any(o.figure for o in row)]
-    rows = ([row[0].what, row[0].target, *map(_outcome, row)] for row in results)
-    yield "Targets", table(["what", "target", *(run.label for run in runs)], rows)
-
     races = runs[0].record["races"]
     sizes, dtypes = (list({race[key]: 0 for race in races}) for key in ("size", "dtype"))
     if runs[0].target:

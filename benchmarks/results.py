@@ -14,7 +14,10 @@ class Run:
 
     @property
     def label(self) -> str:
-        return self.record["device"] if self.target else f"JAX {self.record['versions']['jax']}"
+        """The device, and whether the figures are measured or estimated."""
+        if self.target:
+            return self.record["device"]
+        return f"{'CPU' if self.record['backend'] == 'cpu' else self.record['device']}, measured"
 
     @property
     def target(self) -> str | None:
@@ -25,6 +28,11 @@ class Run:
     def size(self) -> str:
         """The largest size that was raced."""
         return self.record["races"][-1]["size"]
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that were raced."""
+        return list({race["dtype"]: 0 for race in self.record["races"]})
 
     def cases(self, *groups: str) -> list[str]:
         """The cases that were raced, in order; only those of `groups`, if any are given."""

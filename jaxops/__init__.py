@@ -1,14 +1,12 @@
 """JAX ops with hand-written backward rules that stay finite, accurate and lean."""
 
 import importlib as _importlib
-import sys as _sys
 import typing as _typing
 
 from jaxops import debug as debug
 from jaxops import plotting as plotting
 from jaxops import rules as rules
 from jaxops import testing as testing
-from jaxops._src import aliases as _aliases
 from jaxops._src.core.rule import forward_mode
 from jaxops._src.ops.activations import (
     elu,
@@ -65,7 +63,7 @@ from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
 from jaxops._src.programs.guard.transform import guard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchStats",
@@ -135,8 +133,6 @@ __all__ = [
     "update_running_stats",
     "xlogy",
 ]
-
-_aliases.install(_sys.modules[__name__])
 
 if not _typing.TYPE_CHECKING:  # a type checker would accept every name
 

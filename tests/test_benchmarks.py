@@ -13,10 +13,10 @@ from benchmarks.chart import chart
 from benchmarks.chunked import CHUNKED
 from benchmarks.hlo_cost import cost
 from benchmarks.race import pose, race
+from benchmarks.regressions import worse
 from benchmarks.results import Run
 from benchmarks.summary import summary
 from benchmarks.table import OPS
-from benchmarks.targets import outcomes
 
 SIGMOID = next(case for case in CASES if case.op == "sigmoid")
 
@@ -49,18 +49,23 @@ def run():
         setting = {"group": "elementwise", "size": "16M", "dtype": "float32"}
         return {"case": case, **setting, "entrants": entrants}
 
-    machine = {"device": "abacus", "python": "3", "versions": {"jax": "1"}}
+    machine = {"device": "abacus", "backend": "cpu", "python": "3", "versions": {"jax": "1"}}
     races = [raced("elu", 0.08), raced("sqrt", 0.005)]
     return Run({**machine, "races": races, "overheads": {}})
 
 
-def test_a_missed_target_is_reported_with_its_case(run):
-    judged = [outcome for outcome in outcomes(run) if outcome.figure]
-    (mean,), (each,) = ([o for o in judged if o.met == met] for met in (True, False))
-    assert (mean.figure, mean.met) == (pytest.approx(2), True)
-    assert (each.figure, each.met, each.short) == (0.5, False, ["sqrt"])
+def test_an_estimate_that_has_got_worse_is_named():
+    recorded = {"head": {"microseconds": 1000, "branches": 0}}
+    assert worse({"head": {"microseconds": 900, "branches": 0}}, recorded) == []
+    assert worse({"head": {"microseconds": 1020, "branches": 1}}, recorded) == [
+        "head: 1 branches, where 0 are recorded",
+        "head: 1020 microseconds, where 1000 are recorded",
+    ]
+    assert worse({}, recorded) == ["head: estimated or recorded, but not both"]
+
+
+def test_the_tables_and_the_chart_show_the_ratios(run):
     tables = report.tables([run])
-    assert "**0.50, missed** by `sqrt`" in tables
     assert "| `elu` | 10.0 | 8.00 | missing |" in tables
     assert chart([run]).axes[0].collections[0].get_offsets()[:, 0].tolist() == [8, 0.5]
 
@@ -80,7 +85,11 @@ def test_new_tables_replace_only_the_old_ones(tmp_path):
 def test_the_baseline_is_the_better_stock_form(run):
     run.record["races"][0]["entrants"]["stock in float32"] = {"vjp": 0.02}
     assert run.ratio("elu") == 2
-    assert "| measured, float32 | 1.00 | `elu` 2 | `sqrt` 0.5 | 0 |" in summary([run])
+    race = run.record["races"][0]
+    race["case"] = "transformer"
+    for entrant, size in zip(("jaxops", "stock", "stock in float32"), (1, 4, 8), strict=True):
+        race["entrants"][entrant]["temporary_bytes"] = size * 2**20
+    assert "| `transformer` | CPU, measured | 2.00 | 1 | 4 |" in summary([run])
 
 
 _PROGRAM = """

@@ -2,17 +2,15 @@
 
 import base64
 import importlib
+import io
 import pickle
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 
 import jaxops
 from tests.data.record_release import parameters
-from tests.helpers import recorded
-
-pytestmark = pytest.mark.never_sampled
+from tests.helpers import recorded, run_page
 
 RELEASE = recorded("release")
 
@@ -56,8 +54,10 @@ def test_a_break_would_be_noticed(changed, compatible):
 
 
 def test_released_pickles_load():
-    for stored in RELEASE["pickles"]:
-        names, stats = pickle.loads(base64.b64decode(stored))
+    first, *later = map(base64.b64decode, RELEASE["pickles"])
+    upgrading = run_page(Path(__file__).parents[1] / "CHANGELOG.md")["Upgrading"]
+    upgraded = (upgrading(io.BytesIO(stored)).load() for stored in (first, *later))
+    for names, stats in (*upgraded, *map(pickle.loads, later)):
         assert all(found is getattr(jaxops, name) for name, found in names.items())
         assert (type(stats), stats) == (jaxops.BatchStats, (1, 2, 3))
 
@@ -67,16 +67,3 @@ def test_new_pickles_name_no_private_module(name):
     stored = pickle.dumps(getattr(jaxops, name))
     assert b"_src" not in stored
     assert pickle.loads(stored) is getattr(jaxops, name)
-
-
-def test_a_released_module_may_be_the_first_import():
-    program = "from jaxops.losses import binary_log_loss; import jaxops; jaxops.norms.l2_norm"
-    subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def test_the_function_linear_loss_stands_in_for_the_released_module():
-    from jaxops.linear_loss import linear_cross_entropy
-
-    assert linear_cross_entropy is jaxops.linear_cross_entropy
-    assert jaxops.linear_loss.linear_cross_entropy is jaxops.linear_cross_entropy
-    assert jaxops.linear_loss(lambda logits: logits.sum(1), [[1.0]], [[2.0, 3.0]]) == 5
