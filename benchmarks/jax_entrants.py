@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from benchmarks.cases import Case, Function
 from benchmarks.entrant import Entrant, Problem
-from benchmarks.targets import MEAN, PER_TOKEN
+
+_MEAN, _PER_TOKEN = "linear_cross_entropy[mean]", "linear_cross_entropy[per token]"
 
 
 def _vjp(fun: Function, learned: int, *args: Any) -> tuple[Any, Function]:
@@ -106,7 +107,7 @@ def roofline(problem: Problem) -> Entrant | None:
 def tokamax(problem: Problem) -> Entrant | None:
     """Its layer norm, and its chunked linear cross entropy."""
     name = problem.case.name
-    if name != "layer_norm" and name not in (MEAN, PER_TOKEN):
+    if name != "layer_norm" and name not in (_MEAN, _PER_TOKEN):
         return None
     import tokamax
     from absl import flags
