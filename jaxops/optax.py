@@ -28,6 +28,6 @@ def clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformation:
     check.scalar("clip_by_global_norm", "max_norm", max_norm, 0)
 
     def clip(updates: Any, params: Any) -> Any:
-        return trees.clip_by_global_norm(updates, max_norm, nonfinite="propagate")
+        return trees.clip_by_global_norm(updates, max_norm)
 
     return optax.stateless(clip)

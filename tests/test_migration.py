@@ -43,7 +43,7 @@ FROM_PYTORCH = {
     "rms_norm": lambda: jaxops.rms_norm(v.a / 1000, v.weight, epsilon=np.finfo("float32").eps),
     "fused kernel": lambda: _fold()[0],
     "fused bias": lambda: _fold()[1],
-    "clip_grad_norm_": lambda: jaxops.clip_by_global_norm(v.a, 1, nonfinite="propagate"),
+    "clip_grad_norm_": lambda: jaxops.clip_by_global_norm(v.a, 1),
 }
 
 
@@ -85,7 +85,7 @@ def test_optaxs_mask_of_classes_is_a_logit_of_minus_infinity():
 
 def test_a_propagated_overflow_makes_optax_skip_the_step():
     optimizer = optax.apply_if_finite(optax.sgd(1.0), 5)
-    clipped = jaxops.clip_by_global_norm(jnp.array([inf, 1]), 1, nonfinite="propagate")
+    clipped = jaxops.clip_by_global_norm(jnp.array([inf, 1]), 1)
     equal(optimizer.update(clipped, optimizer.init(clipped))[0], [0, 0])
 
 

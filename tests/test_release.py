@@ -15,6 +15,8 @@ from tests.helpers import recorded
 pytestmark = pytest.mark.never_sampled
 
 RELEASE = recorded("release")
+#: The released defaults that gave a wrong number, and what stands in their place.
+CORRECTED = {("clip_by_global_norm", "nonfinite"): "'propagate'"}
 
 
 def _accepts_the_same_calls(new, old):
@@ -36,6 +38,7 @@ def test_a_released_name_takes_its_released_arguments(path):
     module, released = importlib.import_module(module), RELEASE["signatures"][path]
     assert name in module.__all__
     if released is not None:  # a layer has the arguments of its framework's class
+        released = [[p, kind, CORRECTED.get((name, p), default)] for p, kind, default in released]
         assert _accepts_the_same_calls(parameters(getattr(module, name)), released)
 
 

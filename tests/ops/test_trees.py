@@ -73,15 +73,15 @@ def test_a_nan_spreads_to_every_leaf():
 
 
 @pytest.mark.parametrize("bad", [inf, -inf, nan])
-def test_an_overflow_may_stay_visible(bad):
+def test_an_overflow_stays_visible(bad):
     tree = {"a": jnp.float16([bad, 1]), "b": 1.0}
-    found = jaxops.clip_by_global_norm(tree, 1, nonfinite="propagate")
+    found = jaxops.clip_by_global_norm(tree, 1)
     equal(found, {"a": [nan, nan], "b": nan})
 
 
-def test_by_default_an_infinite_entry_takes_the_direction():
-    close(jaxops.clip_by_global_norm([-inf, 1], 2), [-2, 0])
+def test_in_the_limit_an_infinite_entry_takes_the_direction():
+    close(jaxops.clip_by_global_norm([-inf, 1], 2, nonfinite="limit"), [-2, 0])
 
 
 def test_finite_entries_whose_norm_overflows_are_no_overflow():
-    close(jaxops.clip_by_global_norm([2.4e38, 3.2e38], 1, nonfinite="propagate"), [0.6, 0.8])
+    close(jaxops.clip_by_global_norm([2.4e38, 3.2e38], 1), [0.6, 0.8])

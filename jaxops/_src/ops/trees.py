@@ -154,7 +154,9 @@ _clip = differentiable(_clip_value, _clip_backward)
 
 
 @public
-def clip_by_global_norm(tree: Any, max_norm: ArrayLike, *, nonfinite: _NonFinite = "limit") -> Any:
+def clip_by_global_norm(
+    tree: Any, max_norm: ArrayLike, *, nonfinite: _NonFinite = "propagate"
+) -> Any:
     """Scales a pytree down, if need be, so that its `global_norm` is at most `max_norm`.
 
     A tree within the limit comes back unchanged, and each leaf keeps its dtype. A NaN spreads
@@ -163,9 +165,9 @@ def clip_by_global_norm(tree: Any, max_norm: ArrayLike, *, nonfinite: _NonFinite
     Args:
         tree: A pytree, usually of gradients.
         max_norm: The largest norm that passes unchanged.
-        nonfinite: What an infinite entry does. Under `"limit"` it takes the whole direction, and
-            the result is finite. Under `"propagate"` every leaf becomes NaN, so that loss
-            scaling and `optax.apply_if_finite` see the overflow.
+        nonfinite: What an infinite entry does. Under `"propagate"` every leaf becomes NaN, so
+            that loss scaling and `optax.apply_if_finite` see the overflow. Under `"limit"` it
+            takes the whole direction, and the result is finite.
 
     See also:
         `global_norm`
@@ -173,7 +175,7 @@ def clip_by_global_norm(tree: Any, max_norm: ArrayLike, *, nonfinite: _NonFinite
     Examples:
         >>> print(jaxops.clip_by_global_norm(jnp.float16([300, 400]), 1.0))
         [0.6 0.8]
-        >>> print(jaxops.clip_by_global_norm(jnp.array([jnp.inf, 1]), 1.0, nonfinite="propagate"))
+        >>> print(jaxops.clip_by_global_norm(jnp.array([jnp.inf, 1]), 1.0))
         [nan nan]
     """
     op = "clip_by_global_norm"
