@@ -27,8 +27,12 @@ _NO_STATE: Any = object()
 
 
 def _affine(layer: Any) -> tuple[Array | None, Array | None]:
-    """In float32 at least, in which `vmap` then sums the gradients of its lanes."""
-    return jax.tree.map(widen, (layer.weight, layer.bias))
+    """The weight and bias that are in use, in float32 at least, in which `vmap` sums gradients."""
+    if isinstance(layer, eqx.nn.GroupNorm):
+        use_weight = use_bias = layer.channelwise_affine
+    else:
+        use_weight, use_bias = layer.use_weight, layer.use_bias
+    return widen(layer.weight) if use_weight else None, widen(layer.bias) if use_bias else None
 
 
 def _check_shape(layer: Any, name: str, x: Any, shape: tuple[int, ...]) -> None:

@@ -144,3 +144,17 @@ def test_convert_warns_of_a_norm_of_the_users_own(recwarn):
 def test_complex_input_is_refused(name):
     with pytest.raises(TypeError, match="`x` must be an array of real numbers"):
         getattr(jaxops.equinox, name)(2)(jnp.array([1j, 2]))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        eqx.nn.LayerNorm(2, use_weight=False),
+        eqx.nn.RMSNorm(2, use_bias=False),
+        eqx.nn.GroupNorm(1, 2, channelwise_affine=False),
+    ],
+)
+def test_a_parameter_that_is_held_but_switched_off_is_not_used(layer):
+    held, x = (jnp.array([2.0, 3.0]), jnp.array([5.0, 7.0])), jnp.array([1.0, 4.0])
+    layer = eqx.tree_at(lambda m: (m.weight, m.bias), layer, held, is_leaf=lambda x: x is None)
+    close(jaxops.equinox.convert(layer)(x), layer(x))
