@@ -279,7 +279,7 @@ def _running(index):
     }
     return Op(
         "update_running_stats", args, reference, out="b", call=call, variant=next(iter(args)),
-        guarded=False, has_rule=False, largest=1e17,
+        wide=True, guarded=False, has_rule=False, largest=1e17,
     )  # fmt: skip
 
 

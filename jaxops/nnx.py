@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax import Array
 
+from jaxops._src.core.dtypes import wide_type
 from jaxops._src.frameworks import flax_layers
 from jaxops._src.frameworks.extras import check_model, needs, warn_of_own_norms
 
@@ -93,7 +94,8 @@ class BatchNorm(nnx.BatchNorm):
             self, x, scale, bias, mask, (self.mean[...], self.var[...]), **options
         )
         if not stored:
-            self.mean[...], self.var[...] = jax.lax.stop_gradient(running)
+            for variable, new in zip((self.mean, self.var), running, strict=True):
+                variable.set_value(jax.lax.stop_gradient(new))  # `[...] =` keeps the old dtype
         return y
 
 
@@ -121,12 +123,21 @@ def _modules(model: Any) -> list[nnx.Module]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
 
 
+def _widen_statistics(layer: BatchNorm) -> None:
+    for variable in (layer.mean, layer.var):
+        old = variable.get_value()
+        if (dtype := wide_type(old)) != old.dtype:
+            is_abstract = isinstance(old, jax.ShapeDtypeStruct)  # as from `nnx.eval_shape`
+            variable.set_value(old.update(dtype=dtype) if is_abstract else old.astype(dtype))
+
+
 def convert(model: _Model) -> _Model:
     """A copy of the model, in which Flax's norms and embeddings are those of this module.
 
-    The copy has its own variables, with the same arrays, metadata and sharing. A layer with an
-    option that jaxops cannot honour stays as it is, with a warning, and so does a norm of a class
-    or subclass of yours.
+    The copy has its own variables, with the same arrays, metadata and sharing. Only running
+    statistics in half precision become float32, which is what a training step leaves, so that a
+    loop can carry the model. A layer with an option that jaxops cannot honour stays as it is, with
+    a warning, and so does a norm of a class or subclass of yours.
 
     Examples:
         >>> from flax import nnx
@@ -149,4 +160,7 @@ def convert(model: _Model) -> _Model:
             warnings.warn(f"jaxops.nnx.convert leaves `{place}` alone. {reason}", stacklevel=2)
         else:
             object.__setattr__(layer, "__class__", _OURS[type(layer)])
+    for layer in _modules(model):
+        if isinstance(layer, BatchNorm):
+            _widen_statistics(layer)
     return model

@@ -192,3 +192,9 @@ def test_integers_are_not_rounded_to_the_dtype_of_the_result():
     layer = jaxops.linen.LayerNorm(dtype=jnp.bfloat16)
     y, _ = layer.init_with_output(KEY, jnp.array([1000, 1001, 1002]))
     close(y, np.array([-1, 0, 1]) * 1.5**0.5, 4e-3)
+
+
+def test_a_bad_batch_leaves_the_running_statistics_of_its_channel():
+    layer, x = jaxops.linen.BatchNorm(False, momentum=0.5), jnp.array([[1, jnp.inf], [5, 0]])
+    _, new = layer.apply(layer.init(KEY, x), x, mutable="batch_stats")
+    equal(new["batch_stats"], {"mean": [1.5, 0], "var": [2.5, 1]})

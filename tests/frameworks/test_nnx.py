@@ -193,3 +193,25 @@ def test_convert_warns_of_a_norm_of_the_users_own():
         jaxops.nnx.convert(nnx.Sequential(PreNorm(), GemmaRMSNorm()))
     with pytest.warns(UserWarning, match="changes nothing"):
         jaxops.nnx.convert(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+
+
+def _restored_in_bfloat16():
+    layer = jaxops.nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    stored = {"mean": 8, "var": 7.5, "scale": 2, "bias": 1}
+    nnx.update(layer, {name: jnp.bfloat16([x]) for name, x in stored.items()})
+    return layer
+
+
+def test_statistics_that_were_stored_in_bfloat16_move_on_and_skip_a_bad_batch():
+    layer = _restored_in_bfloat16()
+    for batch in ([7, 13], [7, jnp.inf], [7, 13]):
+        layer(jnp.float32(batch)[:, None])
+    close((layer.mean[...], layer.var[...]), ([10 - 2 * 0.99**2], [9 - 1.5 * 0.99**2]))
+
+
+def test_a_loop_can_carry_a_converted_model_that_was_stored_in_bfloat16():
+    stored, step = _restored_in_bfloat16(), nnx.scan(lambda layer, x: (layer, layer(x)))
+    layer, _ = step(jaxops.nnx.convert(stored), jnp.float32([[[7], [13]]] * 2))
+    close((layer.mean[...], layer.var[...]), ([10 - 2 * 0.99**2], [9 - 1.5 * 0.99**2]))
+    assert stored.mean.dtype == layer.scale.dtype == jnp.bfloat16
+    assert jaxops.nnx.convert(nnx.eval_shape(_restored_in_bfloat16)).mean.dtype == jnp.float32

@@ -158,8 +158,7 @@ def batch_norm(
             x, scale, bias, call.epsilon, parameter_axes=((axis,),) * 2, where=where, on=on
         )
         stats = _with_gradients(stats, x, where, on)
-        # In half precision a step of the running statistics would round away.
-        new = batch.update_running_stats(widen(mean), widen(var), stats, decay=layer.momentum)
+        new = batch.update_running_stats(mean, var, stats, decay=layer.momentum)
         running = new[0].reshape(running[0].shape), new[1].reshape(running[1].shape)
     else:
         options = {"epsilon": call.epsilon, "channel_axis": axis}

@@ -210,12 +210,19 @@ def test_a_long_slice_whose_first_sixteenth_is_unlike_the_rest(rng, axis):
     equal(np.take(np.asarray(found[0]), 2, 1 - axis), np.zeros(8192))
 
 
-@pytest.mark.parametrize("bad", [nan, inf, 1e30])
-def test_running_statistics_can_skip_a_bad_batch(bad):
-    _, stats = jaxops.batch_norm(np.float32([[1, bad], [3, 0]]))
-    update = partial(jaxops.update_running_stats, stats=stats, decay=0.5)
+@pytest.mark.parametrize("bad", [[nan, 0], [inf, 0], [1e30, 0], [1e20, 0], [1e20] * 256])
+def test_running_statistics_skip_a_bad_batch(bad):
+    x = np.tile(np.float32([[1, 0], [3, 0]]), (128, 1))
+    x[: len(bad), 1] = bad  # the variance of one 1e20 among 256 entries is finite
+    update = partial(jaxops.update_running_stats, stats=jaxops.batch_norm(x)[1], decay=0.5)
     old = np.float32([0, 7]), np.float32([3, 5])
-    equal(update(*old, nonfinite="skip"), ([1, 7], [2, 5]))
-    assert not np.isfinite(update(*old)[1][1])
-    slope = jax.grad(lambda decay: update(*old, decay=decay, nonfinite="skip")[1].sum())(0.5)
-    equal(slope, 2)
+    equal(update(*old), ([1, 7], [2, 5]))
+    assert not update(*old, nonfinite="propagate")[0][1] < 1e17
+    equal(jax.grad(lambda decay: update(*old, decay=decay)[1].sum())(0.5), 2)
+
+
+def test_running_statistics_that_begin_in_half_precision_do_not_stall(half):
+    running = np.array([8], half), np.array([7.5], half)
+    for _ in range(10):
+        running = jaxops.update_running_stats(*running, ([10], [9], [4]), decay=0.999)
+    close(running, ([10 - 2 * 0.999**10], [9 - 1.5 * 0.999**10]))

@@ -160,9 +160,11 @@ def _running(mean: Array, variance: Array, *rest: Array, skips: bool) -> tuple[A
     def blend(old: Array, new: Array, skip: Array) -> Array:
         new, skip = (shard_like(x, old) if x.ndim == old.ndim else x for x in (new, skip))
         mixed = decay * old.astype(dtype) + (1 - decay) * jnp.where(skip, 0, new)
-        return jnp.where(skip, old.astype(dtype), mixed).astype(float_type(old))
+        return jnp.where(skip, old.astype(dtype), mixed).astype(wide_type(old))
 
-    unusable = (n == 0) | (skips & ~(jnp.isfinite(batch_mean) & jnp.isfinite(batch_variance)))
+    # An entry whose square overflows shows in these squares, however large the batch is.
+    squares = n * batch_variance + jnp.square(batch_mean)
+    unusable = (n == 0) | (skips & ~jnp.isfinite(squares))
     corrected = jnp.where(unusable, 0, batch_variance) * safe_div(n, n - ddof)
     return blend(mean, batch_mean, unusable), blend(variance, corrected, unusable | (n <= ddof))
 
@@ -175,13 +177,12 @@ def update_running_stats(
     *,
     decay: ArrayLike = 0.99,
     ddof: ArrayLike = 0,
-    nonfinite: Literal["propagate", "skip"] = "propagate",
+    nonfinite: Literal["propagate", "skip"] = "skip",
 ) -> tuple[Array, Array]:
     """Moves running statistics towards those of a batch: `decay·old + (1 - decay)·new`.
 
     A channel with nothing selected keeps its mean and variance, and one with a count of at
-    most `ddof` keeps its variance. Hold running statistics in float32: in half precision a
-    step of 1% can round away.
+    most `ddof` keeps its variance.
 
     Args:
         mean: The running mean.
@@ -189,12 +190,13 @@ def update_running_stats(
         stats: The second result of `batch_norm`.
         decay: Flax's `momentum`, and one minus PyTorch's.
         ddof: 0 averages the biased variance, as Flax does; 1 the unbiased, as PyTorch does.
-        nonfinite: What a batch does whose mean or variance is NaN or infinite in a channel. Under
-            `"propagate"` it spoils that channel's running statistics for good, as in Flax and
-            PyTorch. Under `"skip"` the channel keeps its old mean and variance.
+        nonfinite: What a batch does that holds NaN or inf in a channel, or whose squares overflow
+            there, as that of 1e20 does in float32. Under `"skip"` the channel keeps its old mean
+            and variance. Under `"propagate"` the batch counts like any other, as in Flax and
+            PyTorch.
 
     Returns:
-        The new mean and variance.
+        The new mean and variance, in float32 at least, in which a small step does not round away.
 
     See also:
         `batch_norm`, `batch_norm_inference`
