@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from scipy import special
 
@@ -105,3 +106,30 @@ def test_a_wrapped_function_is_in_forward_mode_whoever_differentiates_it():
     assert "custom_vjp" in str(jax.make_jaxpr(jaxops.l2_norm)(jnp.ones(2)))
     with pytest.raises(TypeError, match="forward_mode: `fun` must be a function"):
         jaxops.forward_mode(True)
+
+
+_ROUNDED = jaxops.rules.elementwise(jnp.round, jnp.ones_like)
+
+
+def _turned(angle):
+    return jaxops.polar(jnp.eye(2) + angle * jnp.array([[0, -1], [1, 0]]))[1, 0]  # sin(atan(angle))
+
+
+@pytest.mark.parametrize(
+    ("fun", "x", "order", "expected"),
+    [
+        (lambda t: jaxops.binary_log_loss(0.25, t) ** 2, 1.0, 2, 2 * np.log(3) ** 2),
+        (lambda angle: (1 + _turned(angle)) ** 2, 0.0, 2, 2),
+        (lambda x: _ROUNDED(x) ** 3, 2.2, 3, 6),
+        (jaxops.forward_mode(lambda angle: (1 + _turned(angle)) ** 2), 0.0, 2, 2),
+        (lambda x: (1 + jaxops.power(x, 2)) ** 2, 0.0, 3, 0),
+    ],
+)
+@pytest.mark.usefixtures("quick_compile")
+def test_higher_derivatives_follow_the_rule_inside_a_scan(fun, x, order, expected):
+    def looped(x):
+        return jax.lax.scan(lambda total, x: (total + fun(x), None), 0.0, jnp.stack([x]))[0]
+
+    for _ in range(order):
+        looped = jax.grad(looped)
+    close(jax.jit(looped)(x), expected)

@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import false_like, sum_to_shape
 from jaxops._src.core.dtypes import is_float
+from jaxops._src.core.scans import keep_rules, keep_rules_in_jvp
 from jaxops._src.core.selective import Live, plain_vjp, selective_vjp
 from jaxops._src.core.sharding import plainly_sharded, shard_like, vary_together
 
@@ -204,8 +205,9 @@ def _custom_derivatives(
     @functools.partial(follow_rule.defjvp, symbolic_zeros=True)
     def _(told: Live, primals: Any, tangents: Any) -> tuple[Any, Any]:
         (y, saved, inputs), (dy, _, dinputs) = primals, tangents
+        result = keep_rules_in_jvp(lambda: follow_rule(told, *primals))
         if not linear(in_forward_mode, y, saved, inputs):
-            return follow_rule(told, *primals), dy
+            return result, dy
         # Only live tangents: the infinite slope of a constant must not meet a zero.
         live = [i for i, t in enumerate(dinputs) if not isinstance(t, SymbolicZero | None)]
         live = [i for i in live if is_float(inputs[i])]
@@ -215,14 +217,14 @@ def _custom_derivatives(
             return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in live]
 
         dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in live])[0]
-        return follow_rule(told, *primals), dy
+        return result, dy
 
     def followed(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
         y, saved = value(inputs, live)
         return follow_rule(live, y, saved, inputs), saved
 
     if in_forward_mode:
-        return lambda *inputs: followed(inputs, ())[0]
+        return lambda *inputs: keep_rules(lambda: followed(inputs, ())[0])
     return (selective_vjp if selective else plain_vjp)(value, followed, cotangents)
 
 
@@ -256,4 +258,4 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     # The derivative of the `where` above would make every Hessian vanish at an optimum.
     (g, slope), (dg, dslope) = primals, tangents
     guarded = jnp.where((g == 0) & ~jnp.isfinite(slope), 0, slope)
-    return chain(g, slope), dg * guarded + g * dslope
+    return keep_rules_in_jvp(lambda: chain(g, slope)), dg * guarded + g * dslope

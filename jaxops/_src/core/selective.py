@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import is_float
+from jaxops._src.core.scans import keep_rules
 
 #: The places, among an op's flattened inputs, of those that are differentiated.
 Live = tuple[int, ...]
@@ -67,7 +68,7 @@ def plain_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> 
 
     def forward(*marked: Any) -> tuple[Any, Any]:
         inputs, flags = _unmarked(marked)
-        y, saved = followed(inputs, ())
+        y, saved = keep_rules(lambda: followed(inputs, ()))
         return y, (saved, inputs, flags)
 
     def pull_back(kept: Any, g: Any) -> Any:
@@ -95,7 +96,7 @@ def selective_vjp(value: _Value, followed: _Value, backward: Callable[..., Any])
 
     def forward(*marked: Any) -> tuple[Any, Any]:
         inputs, flags = _unmarked(marked)
-        y, saved = _differentiated_as(value, followed, _live(flags))(*inputs)
+        y, saved = keep_rules(lambda: _differentiated_as(value, followed, _live(flags))(*inputs))
         return y, (_packed(saved), inputs, flags)
 
     def pull_back(kept: Any, g: Any) -> Any:

@@ -10,6 +10,7 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import Axes, along, other_axes
 from jaxops._src.core.dtypes import float_type, is_float, widen
+from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.numerics.slices import Slices
 from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.layers import batch_norm as batch
@@ -107,7 +108,9 @@ def _with_derivative_of(value: Array, formula: Array) -> Array:
     return value
 
 
-_with_derivative_of.defjvps(None, lambda tangent, *_: tangent)
+@_with_derivative_of.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return keep_rules_in_jvp(lambda: _with_derivative_of(*primals)), tangents[1]
 
 
 def _with_gradients(stats: list[Array], x: Array, where: Array | None, on: Statistics) -> Any:

@@ -12,6 +12,7 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
 from jaxops._src.numerics import platform
+from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.polynomials import polynomial
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry
@@ -65,13 +66,16 @@ def _term(c: Array, x: Array, y: Array, n: int, k: int) -> Array:
 def _(n: int, k: int, primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     c, x, y = primals
 
-    def by_x() -> Array:
-        of_power = _term(_zero_cancels(c, y - n), x, y, n + 1, k)
-        return of_power + _term(c * k, x, y, n + 1, k - 1) if k else of_power
+    def term(c: Array, n: int, k: int) -> Array:
+        return keep_rules_in_jvp(lambda: _term(c, x, y, n, k))
 
-    slopes = lambda: _term(jnp.ones_like(c), x, y, n, k), by_x, lambda: _term(c, x, y, n, k + 1)
+    def by_x() -> Array:
+        of_power = term(_zero_cancels(c, y - n), n + 1, k)
+        return of_power + term(c * k, n + 1, k - 1) if k else of_power
+
+    slopes = lambda: term(jnp.ones_like(c), n, k), by_x, lambda: term(c, n, k + 1)
     parts = (t * f() for t, f in zip(tangents, slopes, strict=True) if isinstance(t, Array))
-    value = _term(c, x, y, n, k)
+    value = term(c, n, k)
     return value, sum(parts, jnp.zeros_like(value))
 
 

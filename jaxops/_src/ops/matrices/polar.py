@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.ops.matrices.stacks import (
     check_matrices,
     decomposable,
@@ -43,7 +44,7 @@ def _factors(a: Array, proper: bool) -> _Factors:
 
 @_factors.defjvp
 def _(proper: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Factors, _Factors]:
-    found = _factors(*primals, proper)
+    found = keep_rules_in_jvp(lambda: _factors(*primals, proper))
     return found, jax.tree.map(jnp.zeros_like, found)._replace(y=_slope(*primals, found, *tangents))
 
 
