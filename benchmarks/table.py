@@ -53,6 +53,8 @@ class Op:
     raced: bool = True
     #: The arguments that get no gradient.
     frozen: tuple[str, ...] = ()
+    #: Whether the arguments are symmetric matrices.
+    symmetric: bool = False
 
     @property
     def id(self):
@@ -85,7 +87,7 @@ class Op:
         found = {}
         for i, name in enumerate(self.args):
             x = draw(rng, shape(self.axes(name), **sizes), self.domain(name), first=i == 0)
-            found[name] = x.astype(dtype)
+            found[name] = (np.triu(x) + np.triu(x, 1).mT if self.symmetric else x).astype(dtype)
         return found
 
     def _with_labels(self, args):
@@ -152,6 +154,14 @@ def _unit(x):
 def through_eigh(fun, a):
     values, vectors = jnp.linalg.eigh(a)
     return vectors * fun(values)[..., None, :] @ vectors.mT
+
+
+def _matrix_arctan(a):
+    """The tests move single entries, so this makes arrays of floats symmetric again."""
+    plain = isinstance(a, jax.Array) or type(a) is np.ndarray
+    if plain and jnp.issubdtype(a.dtype, jnp.floating):
+        a = a / 2 + a.mT / 2
+    return jaxops.matrix_function(jnp.arctan, a)
 
 
 def through_svd(a, proper=False):
@@ -379,7 +389,7 @@ OPS = [
     _cdist("cityblock", lambda a, b: jnp.abs(a - b).sum(-1)),
     _cdist("cosine", lambda a, b: 1 - (_unit(a) * _unit(b)).sum(-1)),
     Op("matrix_function", {"a": "bmm"}, functools.partial(through_eigh, jnp.arctan), out="bmm",
-       call=functools.partial(jaxops.matrix_function, jnp.arctan), largest=1e17),
+       call=_matrix_arctan, symmetric=True, largest=1e17),
     Op("polar", {"a": "bfm"}, through_svd, out="bfm"),
     Op("polar", {"a": "bmm"}, functools.partial(through_svd, proper=True), out="bmm",
        options={"proper": True}, variant="proper", raced=False),

@@ -11,7 +11,7 @@ from scipy import linalg, stats
 
 import jaxops
 from jaxops import matrix_function
-from tests.helpers import close, equal, f64, inf, mesh, nan, normal
+from tests.helpers import close, equal, f64, inf, mesh, nan, normal, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -86,6 +86,40 @@ def test_awkward_functions(ours, exact, values):
     close(_with_gradient(ours)(a)[1], _exactly(exact, a)[1], 2e-5, 1e-6)
 
 
+def _shrink(x, size):
+    return x - jnp.clip(x, -size / 100, size / 100)
+
+
+@pytest.mark.parametrize(
+    ("fun", "values", "expected"),
+    [
+        (lambda x, size: jax.nn.relu(x), [-0.04, 1], 1 / 1.04),
+        (_shrink, [-0.5, 1], 1.48 / 1.5),
+        (lambda x, size: x + size * jnp.floor(x / size), [0.5, 100.5], 2),
+        (lambda x, size: size * (jnp.exp(x / size) - 1), [1e-6, 3e-6], 1 + 2e-6),
+    ],
+    ids=["kink", "dead zone", "steps", "cancelling"],
+)
+def test_the_gradient_does_not_depend_on_the_scale(fun, values, expected):
+    def slope(size):
+        a = size * np.diag(np.float32(values))
+        return 2 * jax.grad(lambda a: matrix_function(lambda x: fun(x, size), a)[0, 1])(a)[0, 1]
+
+    close(jax.jit(jax.vmap(slope))(np.float32([1e-12, 1e-6, 1, 1e6])), [expected] * 4)
+
+
+def test_a_matrix_that_is_not_symmetric():
+    s, t = np.float32([[2, 1], [1, 1]]), np.diag(np.float32([1, 4]))
+    with pytest.raises(ValueError, match=r"^matrix_function: `a` must be symmetric"):
+        matrix_function(jnp.sqrt, 1e-9 * s @ t)
+    root = matrix_function(jnp.sqrt, s)
+    rounded = root @ t @ root + np.float32([[0, 1e-5], [-1e-5, 0]])
+    y, da = run(partial(matrix_function, jnp.sqrt), jnp.stack([s @ t, rounded]))
+    assert np.isnan([y[0], da[0]]).all()
+    assert np.isfinite(da[1]).all()
+    close(jnp.trace(y[1]), np.trace(linalg.sqrtm(f64(s @ t))))
+
+
 def test_the_closure_gets_its_gradient(rng):
     def trace(a, power, count):
         y = matrix_function(lambda x: count * x**power, a)
@@ -133,10 +167,11 @@ def test_a_deficient_rank():
 
 def test_one_matrix_that_is_not_finite_spoils_no_other(rng):
     a = normal(rng, 2, 3, 2, 2)
+    a = (a + a.mT) / 2
     a[0, 0, 0, 0] = inf
     y = matrix_function(jnp.exp, a)
     assert np.isnan(y[0, 0]).all()
-    close(y[1], linalg.expm(f64(a[1] + a[1].mT) / 2), 1e-5, 1e-5)
+    close(y[1], linalg.expm(f64(a[1])), 1e-5, 1e-5)
 
 
 def test_a_changed_closure_is_seen():

@@ -12,8 +12,10 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import false_like, one_or_nan
-from jaxops._src.core.dtypes import wide_type
+from jaxops._src.core.dtypes import DType, float_type, wide_type
 from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.core.scans import keep_rules_in_jvp
+from jaxops._src.numerics import platform
 from jaxops._src.ops.matrices.stacks import (
     check_matrices,
     decomposable,
@@ -26,12 +28,15 @@ from jaxops._src.programs import closures
 from jaxops._src.programs.guard.primitive import enclose
 
 _OP = "matrix_function"
+#: The asymmetry that counts as rounding in float32, as a share of the largest entry. By default, an
+#: accelerator rounds the operands of a product to half precision.
+_FLOAT32_ERROR = {"cpu": 5e-4, "plain": 2e-2}
 _Closure = list[Array]
 #: `(closure, eigenvalue) -> number`.
 _Function = Callable[[_Closure, Array], Array]
 
 
-def _each(fun: Callable[[Array], Array], x: Array) -> Array:
+def _each(fun: Callable[[Array], Any], x: Array) -> Any:
     for _ in range(x.ndim):
         fun = jax.vmap(fun)
     return fun(x)
@@ -43,22 +48,28 @@ def _divided_differences(fun: Callable[[Array], Array], x: Array) -> Array:
     It is the mean slope between the two, which Gauss' rule finds where the quotient would cancel.
     Nothing is known of the scale on which `fun` changes, so the two forms check each other.
     """
-    y, gap = _each(fun, x), x.mT - x
+    (y, slope), gap = _each(jax.value_and_grad(fun), x), x.mT - x
     quotient = (y.mT - y) / jnp.where(gap == 0, 1, gap)
 
-    def mean_slope(count: int) -> Array:
-        nodes, weights = (each.tolist() for each in np.polynomial.legendre.leggauss(count))
-        slopes = (_each(jax.grad(fun), x + gap * ((1 + t) / 2)) for t in nodes)
-        return reduce(jnp.add, (w / 2 * s for w, s in zip(weights, slopes, strict=True)))
+    nodes, weights = (each.tolist() for each in np.polynomial.legendre.leggauss(5))
+    slopes = [_each(jax.grad(fun), x + gap * ((1 + t) / 2)) for t in nodes]
+    gauss = reduce(jnp.add, (w / 2 * s for w, s in zip(weights, slopes, strict=True)))
+    simpson = (slope + 4 * slopes[2] + slope.mT) / 6  # it has the ends, so a kink shows in it
 
-    gauss, coarse = mean_slope(5), mean_slope(2)
+    def is_coarse(rise: Array) -> Array:
+        """Whether `fun` misses such a rise just outside the pair, as only rounding makes it do."""
+        step = -jnp.sign(gap) * rise / jnp.abs(slope)
+        return jnp.abs(_each(fun, x + step) - y - slope * step) > rise / 32
+
     eps, misfit = 4 * jnp.finfo(x.dtype).eps, jnp.abs(gauss * gap - (y.mT - y))
     within_rounding = misfit <= eps * (jnp.abs(y) + jnp.abs(y.mT))
-    # `fun` may round more than its result shows, as `exp(x) - 1` does. A larger misfit is a step.
-    settled = jnp.abs(gauss - coarse) <= 64 * eps * jnp.abs(gauss)
-    settled &= misfit <= eps * jnp.abs(gauss) * (1 + jnp.abs(x) + jnp.abs(x.mT))
-    close = (gap == 0) | (jnp.isfinite(misfit) & (within_rounding | settled))
-    return jnp.where(close, gauss, quotient)
+    # Where both rules agree and the values do not, `fun` has a step between the two, or it rounds
+    # more than its result shows, as `exp(x) - 1` does. Rounding goes on outside the pair.
+    settled = jnp.abs(gauss - simpson) <= 64 * eps * jnp.abs(gauss)
+    small = 32 * eps * (jnp.abs(y) + jnp.abs(slope * x))
+    rounds = (misfit <= small) | (is_coarse(small) & is_coarse(misfit / 8))
+    close = within_rounding | (settled & (rounds | rounds.mT))
+    return jnp.where((gap == 0) | (jnp.isfinite(misfit) & close), gauss, quotient)
 
 
 @jax.custom_jvp
@@ -72,7 +83,36 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     vectors, values = primals
     rounding = 32 * jnp.finfo(values.dtype).eps * jnp.abs(values).max(-1, keepdims=True, initial=0)
     distinct = (values[..., 1:] - values[..., :-1] > rounding).all(-1, keepdims=True)
-    return _if_distinct(*primals), tangents[0] * one_or_nan(distinct, vectors)
+    return keep_rules_in_jvp(lambda: _if_distinct(*primals)), tangents[0] * one_or_nan(distinct, vectors)
+
+
+def _is_asymmetric(a: Any, dtype: DType, float32_error: float) -> Any:
+    """Which of the widened matrices, in NumPy or JAX, differ from their transpose too much."""
+    share = 1e-6 if dtype == np.float64 else max(float32_error, 8 * float(jnp.finfo(dtype).eps))
+    asymmetry, size = (abs(x).max((-2, -1), keepdims=True, initial=0) for x in (a - a.mT, a))
+    return asymmetry > share * size
+
+
+def _check_symmetry(a: Array) -> None:
+    known = check.concrete(a)
+    if known is None:
+        return
+    error = _FLOAT32_ERROR["cpu" if jax.default_backend() == "cpu" else "plain"]
+    with np.errstate(all="ignore"):
+        if not _is_asymmetric(known.astype(wide_type(a)), float_type(a), error).any():
+            return
+    raise ValueError(
+        f"{_OP}: `a` must be symmetric to within rounding. For a product `s @ t` of covariances, "
+        "pass `r @ t @ r`, where `r` is the root of `s`; it has the same eigenvalues. For the "
+        "symmetric part, pass `(a + a.mT) / 2`"
+    )
+
+
+def _usable(a: Array) -> tuple[Array, Array]:
+    """`decomposable`, whose factor is also NaN for a matrix that is not symmetric."""
+    x, one = decomposable(a)
+    asymmetric = platform.tuned(partial(_is_asymmetric, x, float_type(a)), **_FLOAT32_ERROR)
+    return x, one * one_or_nan(~asymmetric, x)
 
 
 def _decompose(a: Array) -> tuple[Array, Array]:
@@ -82,7 +122,7 @@ def _decompose(a: Array) -> tuple[Array, Array]:
 
 
 def _value(a: Array, closure: _Closure, *, fun: _Function) -> tuple[Array, None]:
-    x, one = decomposable(a)
+    x, one = _usable(a)
     v, values = _decompose(x)
     return like(one * symmetric(product(v * _each(partial(fun, closure), values), v.mT)), a), None
 
@@ -90,7 +130,7 @@ def _value(a: Array, closure: _Closure, *, fun: _Function) -> tuple[Array, None]
 def _backward(
     g: Array, saved: None, a: Array, closure: _Closure, *, fun: _Function
 ) -> tuple[Array, _Closure]:
-    x, one = decomposable(a)
+    x, one = _usable(a)
     v, values = _decompose(x)
     turned = product(v.mT, symmetric(chain(whole(g), one)), v)
     # Under the guard, a form that is not chosen and a matrix without a cotangent spread no NaN.
@@ -121,8 +161,11 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
     Args:
         fun: A differentiable function of one real number, which is applied to each eigenvalue by
             itself. What it closes over gets its gradient too.
-        a: Matrices, of shape `(..., n, n)`. Only the symmetric part `(a + aᵀ) / 2` counts, so the
-            gradient is symmetric.
+        a: Symmetric matrices, of shape `(..., n, n)`. Their gradient is symmetric too. An asymmetry
+            far above rounding is an error, or gives NaN where it is traced. As a share of the
+            largest entry, the limit is 1e-6 in float64, 5e-4 in float32, and 8 epsilon in half
+            precision. On accelerators, whose products round more, it is 2% at least, except in
+            float64.
 
     See also:
         `polar`, `guard`
@@ -131,9 +174,18 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
         >>> print(jax.grad(lambda a: jaxops.matrix_function(jnp.sqrt, a).sum())(4 * jnp.eye(2)))
         [[0.25 0.25]
          [0.25 0.25]]
+
+        The Fréchet distance needs `trace(√(s·t))` of two covariances, whose product is not
+        symmetric. `√s·t·√s` is, and has the same eigenvalues:
+
+        >>> s, t = jnp.array([[2.0, 1.0], [1.0, 1.0]]), jnp.diag(jnp.array([1.0, 4.0]))
+        >>> root = jaxops.matrix_function(jnp.sqrt, s)
+        >>> print(f"{jnp.trace(jaxops.matrix_function(jnp.sqrt, root @ t @ root)):.2f}")
+        3.16
     """
     check.function(_OP, "fun", fun)
     x = check_matrices(_OP, a, square="and be symmetric")
+    _check_symmetry(x)
 
     def checked(value: Array) -> Array:
         y = check.real(_OP, "fun(...)", fun(value))
