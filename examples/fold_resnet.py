@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import model_files
 import numpy as np
 from jax import lax
-from safetensors.numpy import load_file
 from sklearn.datasets import load_sample_images
 
 import jaxops
@@ -22,10 +21,38 @@ def convolve(x, kernel, stride):
     return lax.conv(x, kernel, (stride, stride), padding, precision="highest")
 
 
-def batch_norm_of(weights, convolution):
+def kernel_shapes():
+    """The convolutions of a ResNet-18, by their names."""
+    shapes = {"conv1": (64, 3, 7, 7)}
+    for stage, (before, width) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        shapes[f"layer{stage}.0.conv1"] = (width, before, 3, 3)
+        for name in ("0.conv2", "1.conv1", "1.conv2"):
+            shapes[f"layer{stage}.{name}"] = (width, width, 3, 3)
+        if stage > 1:
+            shapes[f"layer{stage}.0.downsample.0"] = (width, before, 1, 1)
+    return shapes
+
+
+def batch_norm_keys(convolution):
     """The scale, bias, mean and variance of the batch norm that follows a convolution."""
     layer = convolution.replace("conv", "bn").replace("downsample.0", "downsample.1")
-    return [weights[f"{layer}.{p}"] for p in ("weight", "bias", "running_mean", "running_var")]
+    return [f"{layer}.{p}" for p in ("weight", "bias", "running_mean", "running_var")]
+
+
+def batch_norm_of(weights, convolution):
+    return [weights[key] for key in batch_norm_keys(convolution)]
+
+
+def load(model):
+    """The weights of a ResNet-18. Those of a deeper one are refused."""
+    stored = model_files.Weights(model)
+    classes = len(stored.left.get("fc.bias", ()))
+    shapes = {"fc.weight": (classes, 512), "fc.bias": (classes,)}
+    for name, shape in kernel_shapes().items():
+        shapes |= {f"{name}.weight": shape} | dict.fromkeys(batch_norm_keys(name), shape[:1])
+    weights = {key: stored.take(key, shape) for key, shape in shapes.items()}
+    stored.finish(".num_batches_tracked")
+    return weights
 
 
 def with_batch_norm(weights, name, x, stride):
@@ -77,8 +104,7 @@ def main():
         default="timm/resnet18.a1_in1k",
         help="a ResNet-18 on Hugging Face, or a folder with its model.safetensors",
     )
-    weights = load_file(model_files.find(parser.parse_args().model, "model.safetensors"))
-    convolutions = [name.removesuffix(".weight") for name, w in weights.items() if w.ndim == 4]
+    weights, convolutions = load(parser.parse_args().model), list(kernel_shapes())
     smallest = min(batch_norm_of(weights, name)[-1].min() for name in convolutions)
     print(f"{len(convolutions)} batch norms; the smallest running variance is {smallest:.0e}")
 

@@ -1,12 +1,9 @@
 """GPT-2 in plain Flax NNX. It knows nothing of jaxops."""
 
-import json
-
 import jax
 import jax.numpy as jnp
 import model_files
 from flax import nnx
-from safetensors.numpy import load_file
 
 
 class Attention(nnx.Module):
@@ -21,20 +18,20 @@ class Attention(nnx.Module):
 
 
 class Mlp(nnx.Module):
-    def __init__(self, width, rngs):
-        self.c_fc = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.c_proj = nnx.Linear(4 * width, width, rngs=rngs)
+    def __init__(self, width, inner, rngs):
+        self.c_fc = nnx.Linear(width, inner, rngs=rngs)
+        self.c_proj = nnx.Linear(inner, width, rngs=rngs)
 
     def __call__(self, x):
         return self.c_proj(nnx.gelu(self.c_fc(x)))
 
 
 class Block(nnx.Module):
-    def __init__(self, width, heads, epsilon, rngs):
+    def __init__(self, width, heads, inner, epsilon, rngs):
         self.ln_1 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
         self.attn = Attention(width, heads, rngs)
         self.ln_2 = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
-        self.mlp = Mlp(width, rngs)
+        self.mlp = Mlp(width, inner, rngs)
 
     def __call__(self, x):
         x += self.attn(self.ln_1(x))
@@ -43,12 +40,18 @@ class Block(nnx.Module):
 
 class GPT2(nnx.Module):
     def __init__(self, config, rngs):
-        width, epsilon = config["n_embd"], config["layer_norm_epsilon"]
-        self.longest = config["n_positions"]
-        self.wte = nnx.Embed(config["vocab_size"], width, rngs=rngs)
-        self.wpe = nnx.Embed(config["n_positions"], width, rngs=rngs)
+        width, heads = config.size("n_embd", 768), config.size("n_head", 12)
+        if width % heads:
+            config.refuse("n_head", "a divisor of `n_embd`", heads)
+        inner, epsilon = (
+            config.size("n_inner", 4 * width),
+            config.number("layer_norm_epsilon", 1e-5),
+        )
+        self.longest = config.size("n_positions", 1024)
+        self.wte = nnx.Embed(config.size("vocab_size", 50257), width, rngs=rngs)
+        self.wpe = nnx.Embed(self.longest, width, rngs=rngs)
         self.h = nnx.List(
-            Block(width, config["n_head"], epsilon, rngs) for _ in range(config["n_layer"])
+            Block(width, heads, inner, epsilon, rngs) for _ in range(config.size("n_layer", 12))
         )
         self.ln_f = nnx.LayerNorm(width, epsilon=epsilon, rngs=rngs)
 
@@ -63,13 +66,27 @@ class GPT2(nnx.Module):
         return jnp.matmul(*self.output_layer(tokens))
 
 
+def _refuse_other_models(config):
+    config.require("model_type", "gpt2", default=None)
+    config.require("tie_word_embeddings", True, default=True)
+    config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", default="gelu_new")
+    config.require("scale_attn_weights", True, default=True)
+    config.require("scale_attn_by_inverse_layer_idx", False, default=False)
+    config.require("add_cross_attention", False, default=False)
+    # To transformers this is another name for `n_head`, which no weight's shape would reveal.
+    heads = config.size("n_head", 12)
+    config.require("num_attention_heads", heads, default=heads)
+
+
 def load(name):
-    """A pretrained model, from Hugging Face or a folder."""
-    config = json.loads(model_files.find(name, "config.json").read_text())
-    weights = load_file(model_files.find(name, "model.safetensors"))
-    weights = {key.removeprefix("transformer."): w for key, w in weights.items()}
+    """A pretrained model with float32 parameters, from Hugging Face or a folder."""
+    config = model_files.Config(name)
+    _refuse_other_models(config)
     model = nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0)))
+    weights = model_files.Weights(name, "transformer.")
     for (*layer, kind), param in nnx.to_flat_state(nnx.state(model)):
         key = ".".join(map(str, [*layer, "bias" if kind == "bias" else "weight"]))
-        param.set_value(jnp.asarray(weights[key]))
+        param.set_value(weights.take(key, param.shape))
+    weights.take_tied_head(model.wte.embedding[...])
+    weights.finish(".attn.bias", ".attn.masked_bias")  # the causal mask
     return model

@@ -1,21 +1,30 @@
 """A Llama with a tied head in plain Flax NNX, computing in bfloat16. It knows nothing of jaxops."""
 
-import json
-import sys
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import model_files
 from flax import nnx
-from safetensors.flax import load_file
 
 _linear = partial(nnx.Linear, use_bias=False, dtype=jnp.bfloat16)
 
 
+def _width(config):
+    return config.size("hidden_size", 4096)
+
+
+def _rope_base(config):
+    """transformers 5 keeps it in `rope_parameters`, and earlier versions at the top."""
+    base = config.number("rope_theta", 10000)
+    for group in ("rope_parameters", "rope_scaling"):
+        base = config.number(f"{group}.rope_theta", base)
+    return float(base)
+
+
 def _norm(config, rngs):
-    width, epsilon = config["hidden_size"], config["rms_norm_eps"]
-    return nnx.RMSNorm(width, epsilon=epsilon, dtype=jnp.bfloat16, rngs=rngs)
+    epsilon = config.number("rms_norm_eps", 1e-6)
+    return nnx.RMSNorm(_width(config), epsilon=epsilon, dtype=jnp.bfloat16, rngs=rngs)
 
 
 def _rotated(x, base):
@@ -28,24 +37,25 @@ def _rotated(x, base):
 
 class Attention(nnx.Module):
     def __init__(self, config, rngs):
-        width, self.base = config["hidden_size"], float(config["rope_theta"])
-        self.size = width // config["num_attention_heads"]
-        shared = self.size * config["num_key_value_heads"]
-        self.q_proj = _linear(width, width, rngs=rngs)
+        width, heads = _width(config), config.size("num_attention_heads", 32)
+        self.size, self.base = config.size("head_dim", width // heads), _rope_base(config)
+        shared = self.size * config.size("num_key_value_heads", heads)
+        self.q_proj = _linear(width, self.size * heads, rngs=rngs)
         self.k_proj = _linear(width, shared, rngs=rngs)
         self.v_proj = _linear(width, shared, rngs=rngs)
-        self.o_proj = _linear(width, width, rngs=rngs)
+        self.o_proj = _linear(self.size * heads, width, rngs=rngs)
 
     def __call__(self, x):
         layers = self.q_proj, self.k_proj, self.v_proj
         q, k, v = (layer(x).reshape(*x.shape[:2], -1, self.size) for layer in layers)
         q, k = _rotated(q, self.base), _rotated(k, self.base)
-        return self.o_proj(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        y = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        return self.o_proj(y.reshape(*x.shape[:2], -1))
 
 
 class Mlp(nnx.Module):
     def __init__(self, config, rngs):
-        width, inner = config["hidden_size"], config["intermediate_size"]
+        width, inner = _width(config), config.size("intermediate_size", 11008)
         self.gate_proj = _linear(width, inner, rngs=rngs)
         self.up_proj = _linear(width, inner, rngs=rngs)
         self.down_proj = _linear(inner, width, rngs=rngs)
@@ -70,8 +80,9 @@ class Llama(nnx.Module):
     """Its blocks are one module, whose parameters are stacked along a leading axis."""
 
     def __init__(self, config, rngs):
-        self.longest, self.depth = config["max_position_embeddings"], config["num_hidden_layers"]
-        sizes = config["vocab_size"], config["hidden_size"]
+        self.longest = config.size("max_position_embeddings", 2048)
+        self.depth = config.size("num_hidden_layers", 32)
+        sizes = config.size("vocab_size", 32000), _width(config)
         self.embed_tokens = nnx.Embed(*sizes, dtype=jnp.bfloat16, rngs=rngs)
         self.layers = nnx.vmap(lambda key: Block(config, nnx.Rngs(key)))(self._keys())
         self.norm = _norm(config, rngs)
@@ -104,19 +115,31 @@ class Llama(nnx.Module):
         return self.norm(x), self.embed_tokens.embedding[...].astype(jnp.bfloat16).T
 
 
+def _refuse_other_models(config):
+    config.require("model_type", "llama", default=None)
+    config.require("tie_word_embeddings", True, default=False)
+    config.require("hidden_act", "silu", "swish", default="silu")
+    for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
+        config.require(key, False, default=False)
+    for group in ("", "rope_parameters.", "rope_scaling."):
+        config.require(f"{group}partial_rotary_factor", 1, default=1)
+        for key in ("rope_type", "type"):
+            config.require(group + key, "default", default="default")
+
+
 def load(name):
     """A pretrained model with float32 parameters, from Hugging Face or a folder."""
-    config = json.loads(model_files.find(name, "config.json").read_text())
-    usual = {"model_type": "llama", "tie_word_embeddings": True, "rope_scaling": None}
-    if any(config.get(key) != value for key, value in usual.items()):
-        sys.exit(f"this example needs a model whose config.json has {json.dumps(usual)}")
-    weights = load_file(model_files.find(name, "model.safetensors"))
+    config = model_files.Config(name)
+    _refuse_other_models(config)
     model = nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0)))
+    weights = model_files.Weights(name, "model.")
     for (first, *rest, _), param in nnx.to_flat_state(nnx.state(model)):
         if first == "layers":
-            keys = (".".join(["model.layers", str(i), *rest, "weight"]) for i in range(model.depth))
-            value = jnp.stack([weights[key].T for key in keys])
+            keys = (".".join(["layers", str(i), *rest, "weight"]) for i in range(model.depth))
+            value = jnp.stack([weights.take(key, param.shape[:0:-1]).T for key in keys])
         else:
-            value = weights[f"model.{first}.weight"]
-        param.set_value(value.astype(jnp.float32))
+            value = weights.take(f"{first}.weight", param.shape)
+        param.set_value(value)
+    weights.take_tied_head(model.embed_tokens.embedding[...])
+    weights.finish(".rotary_emb.inv_freq")
     return model
