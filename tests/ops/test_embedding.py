@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, mesh, nan, normal, on_cpu, run, temporaries
+from tests.helpers import close, equal, mesh, nan, normal, run, temporaries
 
 
 def test_a_row_that_is_looked_up_often(half):
@@ -13,6 +13,27 @@ def test_a_row_that_is_looked_up_often(half):
     )
     assert y.dtype == grad.dtype == half
     equal(grad, [[4096], [0]])
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [jaxops.embed, jax.vmap(jax.vmap(jax.jit(jaxops.embed), (None, 0)), (None, 0))],
+    ids=["at once", "in lanes"],
+)
+def test_a_million_uses_of_a_row(look_up):
+    ids = np.resize([3, 3, 3, 1], (1024, 1024))
+    ids[0, :3] = 0, 2, 4
+    y, grad = run(lambda table: look_up(table, ids), np.arange(6, dtype=np.float32), g=0.1)
+    equal(y, ids)
+    close(grad, 0.1 * np.bincount(ids.ravel(), minlength=6), 1e-4)
+
+
+def test_many_uses_in_lanes_that_a_mesh_splits():
+    tables, ids = np.ones((4, 2), np.float32), np.ones((4, 2**16), np.int32)
+    with jax.set_mesh(mesh("Explicit", data=4)):
+        tables, ids = jax.device_put((tables, ids), jax.P("data"))
+        _, grad = run(lambda tables: jax.vmap(jaxops.embed)(tables, ids), tables, g=0.1)
+    close(grad, [[0, 0.1 * 2**16]] * 4, 1e-4)
 
 
 @pytest.mark.parametrize("ids", [2, [], [[0, 2], [2, 2]], np.uint8([1])])
@@ -51,7 +72,7 @@ def test_decoding_takes_no_copy_of_the_table():
     text = jax.jit(decode).lower(table, 0).as_text()
     assert "4096x256xbf16" in text
     assert "4096x256xf32" not in text
-    assert on_cpu() or temporaries(decode, table, 0) < table.size
+    assert temporaries(decode, table, 0) < table.size
 
 
 def test_ids_and_features_that_share_an_axis_of_the_mesh(rng):

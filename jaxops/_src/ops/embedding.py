@@ -11,7 +11,10 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import one_or_nan
 from jaxops._src.core.dtypes import float_type, widen
 from jaxops._src.core.rule import compiled, differentiable, public
+from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.core.sharding import auto_partitioned, layout
+from jaxops._src.numerics import platform
+from jaxops._src.numerics.row_sums import take_rows
 from jaxops._src.ops.losses.labels import signed
 
 
@@ -31,10 +34,15 @@ _checked = differentiable(_checked_value, _checked_backward, reads_all=True)
 @jax.custom_jvp
 def _wide_rows(table: Array, ids: Array) -> Array:
     """Only the rows are widened, but for the gradient the table is, so that it sums in float32."""
+    if table.dtype == jnp.bfloat16:  # XLA:CPU would widen all of it, to lift that out of a loop
+        table, ids = platform.reread((table, ids))
     return widen(jnp.take(table, ids, 0, mode="clip"))
 
 
-_wide_rows.defjvps(lambda dtable, _, table, ids: jnp.take(widen(dtable), ids, 0, mode="clip"), None)
+@_wide_rows.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    rows = keep_rules_in_jvp(lambda: _wide_rows(*primals))
+    return rows, take_rows(widen(tangents[0]), primals[1])
 
 
 @partial(jax.checkpoint, prevent_cse=False)  # keeps no rows
@@ -52,6 +60,8 @@ def _embed(table: Array, ids: Array) -> Array:
 @public
 def embed(table: ArrayLike, ids: ArrayLike) -> Array:
     """`table[ids]`. The cotangents of each row are summed in float32 at least, and rounded once.
+
+    The sum keeps its digits also for a row that is used millions of times.
 
     An id outside `[0, rows)` is an error, and a negative one never wraps around. Where it is
     traced, its result is NaN, and so is the gradient of the nearest row, unless its cotangent is 0.
