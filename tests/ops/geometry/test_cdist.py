@@ -228,6 +228,16 @@ def test_lanes_do_not_copy_the_set_that_they_share(rng, metric):
     close(mapped(a, b)[0], distance.cdist(a[0], b, metric))
 
 
+def test_lanes_of_the_second_set_do_not_copy_the_first(rng):
+    mapped = jax.vmap(jaxops.cdist, (None, 0))
+    a, b = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((40_000, 96), (128, 2, 96)))
+    copies = 128 * a.size * 4
+    assert temporaries(jax.grad(lambda b, a: (mapped(a, b) ** 2).sum()), b, a) < copies / 3
+    a, b = normal(rng, 7, 5) + 50, normal(rng, 3, 2, 5) + 50
+    b[0, 1], b[2, 0] = a[6] + 1e-3, a[1]  # pairs to repair
+    close(run(mapped, a, b), run_in_float64(partial(_by_broadcasting, "euclidean"), a, b), 1e-4)
+
+
 def test_rows_that_share_an_axis_of_the_mesh(rng):
     a, b = normal(rng, 4, 6), normal(rng, 2, 6)
     with jax.set_mesh(mesh("Explicit", data=2, fsdp=2)):

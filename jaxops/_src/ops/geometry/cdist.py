@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import false_like, with_rank
+from jaxops._src.core.arrays import false_like, is_static, with_rank
 from jaxops._src.core.dtypes import float_type, wide_type
-from jaxops._src.core.lanes import max_over_lanes
+from jaxops._src.core.lanes import lanes_share, max_over_lanes
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
@@ -67,6 +67,30 @@ def _by_closeness(close: Array, a: Array, b: Array, *ways: Callable[[], _Result]
     return lax.switch(max_over_lanes(way), ways)
 
 
+def _repair(fix: Callable[..., Any], total: Any, b: Array, *rows: Array) -> tuple[Any, Array]:
+    """`fix(total, *rows)`, which adds to the total and gives a row for each point of `a = rows[0]`.
+
+    It forms N × D differences. Where the lanes of a `vmap` share `a`, each lane would hold as much
+    as all of `a`, so the points take turns, in blocks that are no larger than a lane's result.
+    """
+    points, (others, features) = rows[0].shape[-2], b.shape[-2:]
+    if not is_static(points, others) or features <= others:
+        return fix(total, *rows)
+    count = min(-(-features // others), points)
+
+    def blocks(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -points % count), (0, 0)])
+        x = x.reshape(*x.shape[:-2], x.shape[-2] // count, count, x.shape[-1])
+        return jnp.moveaxis(x, -2, 0)
+
+    def by_blocks() -> tuple[Any, Array]:
+        step = jax.checkpoint(lambda total, block: fix(total, *block), prevent_cse=False)
+        summed, found = lax.scan(step, total, list(map(blocks, rows)))
+        return summed, lax.collapse(jnp.moveaxis(found, 0, -2), -3, -1)[..., :points, :]
+
+    return lax.cond(lanes_share(rows[0], rows[1:]), by_blocks, lambda: fix(total, *rows))
+
+
 def _distances(a: Array, b: Array, metric: str, same: bool) -> Array:
     def exact() -> Array:
         if metric == "euclidean":
@@ -84,15 +108,17 @@ def _distances(a: Array, b: Array, metric: str, same: bool) -> Array:
         kept = jnp.where(right, squares, 0)
         return safe_sqrt(kept) * step if metric == "euclidean" else kept * step * step
 
-    def repaired() -> Array:
-        y = bulk()
+    def fix(_: None, a: Array, close: Array, y: Array) -> tuple[None, Array]:
         for partner in _partners(close):
             d = a - _gather(b, partner)
             one = (
                 pairs_exact.lengths(d) if metric == "euclidean" else (d * d).sum(-1, keepdims=True)
             )
             y = jnp.where(_column(y) == partner, one, y)
-        return y
+        return None, y
+
+    def repaired() -> Array:
+        return _repair(fix, None, b, a, close, bulk())[1]
 
     return _by_closeness(close, a, b, bulk, repaired, exact)
 
@@ -125,13 +151,17 @@ def _cdist_backward(
     def bulk() -> tuple[Array, Array]:
         return pairs_gram.sum_over_pairs(jnp.where(apart, g * slope(1.0, y), 0), a, b)
 
-    def repaired() -> tuple[Array, Array]:
-        da, db = bulk()
+    def fix(db: Array, a: Array, da: Array, close: Array, g: Array, y: Array) -> Any:
         for partner in _partners(close):
             push, distance = (jnp.take_along_axis(x, partner, -1, fill_value=0) for x in (g, y))
             other, scatter = jax.vjp(partial(_gather, partner=partner), b)
             force = chain(push, slope(a - other, distance))
             da, db = da + force, db - scatter(force)[0]
+        return db, da
+
+    def repaired() -> tuple[Array, Array]:
+        da, db = bulk()
+        db, da = _repair(fix, db, b, a, da, close, g, y)
         return da, db
 
     def exact() -> tuple[Array, Array]:
