@@ -125,7 +125,7 @@ def _modules(model: Any) -> list[nnx.Module]:
 
 def _widen_statistics(layer: BatchNorm) -> None:
     for variable in (layer.mean, layer.var):
-        old = variable.get_value()
+        old: Any = variable.get_value()
         if (dtype := wide_type(old)) != old.dtype:
             is_abstract = isinstance(old, jax.ShapeDtypeStruct)  # as from `nnx.eval_shape`
             variable.set_value(old.update(dtype=dtype) if is_abstract else old.astype(dtype))

@@ -11,8 +11,8 @@ from jax import Array
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import chain, public
-from jaxops._src.numerics import platform
 from jaxops._src.core.scans import keep_rules_in_jvp
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.polynomials import polynomial
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import false_like, one_or_nan
-from jaxops._src.core.dtypes import DType, float_type, wide_type
-from jaxops._src.core.rule import chain, differentiable, public
+from jaxops._src.core.dtypes import float_type, wide_type
+from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.numerics import platform
 from jaxops._src.ops.matrices.stacks import (
@@ -28,9 +28,6 @@ from jaxops._src.programs import closures
 from jaxops._src.programs.guard.primitive import enclose
 
 _OP = "matrix_function"
-#: The asymmetry that counts as rounding in float32, as a share of the largest entry. By default, an
-#: accelerator rounds the operands of a product to half precision.
-_FLOAT32_ERROR = {"cpu": 5e-4, "plain": 2e-2}
 _Closure = list[Array]
 #: `(closure, eigenvalue) -> number`.
 _Function = Callable[[_Closure, Array], Array]
@@ -83,36 +80,26 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     vectors, values = primals
     rounding = 32 * jnp.finfo(values.dtype).eps * jnp.abs(values).max(-1, keepdims=True, initial=0)
     distinct = (values[..., 1:] - values[..., :-1] > rounding).all(-1, keepdims=True)
-    return keep_rules_in_jvp(lambda: _if_distinct(*primals)), tangents[0] * one_or_nan(distinct, vectors)
-
-
-def _is_asymmetric(a: Any, dtype: DType, float32_error: float) -> Any:
-    """Which of the widened matrices, in NumPy or JAX, differ from their transpose too much."""
-    share = 1e-6 if dtype == np.float64 else max(float32_error, 8 * float(jnp.finfo(dtype).eps))
-    asymmetry, size = (abs(x).max((-2, -1), keepdims=True, initial=0) for x in (a - a.mT, a))
-    return asymmetry > share * size
-
-
-def _check_symmetry(a: Array) -> None:
-    known = check.concrete(a)
-    if known is None:
-        return
-    error = _FLOAT32_ERROR["cpu" if jax.default_backend() == "cpu" else "plain"]
-    with np.errstate(all="ignore"):
-        if not _is_asymmetric(known.astype(wide_type(a)), float_type(a), error).any():
-            return
-    raise ValueError(
-        f"{_OP}: `a` must be symmetric to within rounding. For a product `s @ t` of covariances, "
-        "pass `r @ t @ r`, where `r` is the root of `s`; it has the same eigenvalues. For the "
-        "symmetric part, pass `(a + a.mT) / 2`"
+    return keep_rules_in_jvp(lambda: _if_distinct(*primals)), tangents[0] * one_or_nan(
+        distinct, vectors
     )
+
+
+@compiled
+def _is_asymmetric(a: Array) -> Array:
+    """Which matrices differ from their transpose by far more than rounding."""
+    x, eps = whole(lax.stop_gradient(a)), float(jnp.finfo(float_type(a)).eps)
+    asymmetry, size = (jnp.abs(m).max((-2, -1), keepdims=True, initial=0) for m in (x - x.mT, x))
+    if x.dtype == jnp.float64:
+        return asymmetry > 1e-6 * size
+    # By default, an accelerator rounds the operands of a product to half precision.
+    return platform.tuned(lambda share: asymmetry > max(share, 8 * eps) * size, 5e-4, 2e-2)
 
 
 def _usable(a: Array) -> tuple[Array, Array]:
     """`decomposable`, whose factor is also NaN for a matrix that is not symmetric."""
     x, one = decomposable(a)
-    asymmetric = platform.tuned(partial(_is_asymmetric, x, float_type(a)), **_FLOAT32_ERROR)
-    return x, one * one_or_nan(~asymmetric, x)
+    return x, one * one_or_nan(~_is_asymmetric(a), x)
 
 
 def _decompose(a: Array) -> tuple[Array, Array]:
@@ -185,7 +172,12 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
     """
     check.function(_OP, "fun", fun)
     x = check_matrices(_OP, a, square="and be symmetric")
-    _check_symmetry(x)
+    if not isinstance(x, jax.core.Tracer) and np.any(check.concrete(_is_asymmetric(x))):
+        raise ValueError(
+            f"{_OP}: `a` must be symmetric to within rounding. For a product `s @ t` of "
+            "covariances, pass `r @ t @ r`, where `r` is the root of `s`; it has the same "
+            "eigenvalues. For the symmetric part, pass `(a + a.mT) / 2`"
+        )
 
     def checked(value: Array) -> Array:
         y = check.real(_OP, "fun(...)", fun(value))
