@@ -5,13 +5,14 @@ tuning for the CPU. `docs/adding-an-op.md` describes the habits that this works 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Literal
 
 from jaxops._src.core.arrays import Axes
 from jaxops._src.core.dtypes import is_float
@@ -19,6 +20,8 @@ from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.core.sharding import vary_together
 from jaxops._src.numerics.guarded import finite
 from jaxops._src.numerics.polynomials import polynomial
+from jaxops._src.programs.follow import is_followed
+from jaxops._src.programs.jaxprs import as_written, evaluate, opened
 
 T = TypeVar("T")
 _Unary = Callable[[Array], Array]
@@ -63,6 +66,8 @@ def seal(x: Array) -> Array:
 
 def shortcut(applies: Array, known: T, compute: Callable[[], T], plain: Callable[[], T]) -> T:
     """`plain()`. The CPU branches to `known` or `compute()`; a GPU would wait for the host."""
+    if is_followed.value:
+        return plain()
     return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=plain)
 
 
@@ -174,6 +179,42 @@ def rounded_and_summed(stored: Array, summed: Array) -> tuple[Array, Array]:
 def unless(fails: Array, found: T, repair: Callable[[], T]) -> T:
     """`found`, or `repair()` if it fails. With the branches the other way, XLA:GPU copies it."""
     return lax.cond(~fails, lambda: found, repair)
+
+
+def with_fenced_cumsums(fun: Callable[..., T]) -> Callable[..., T]:
+    """`fun`, with a barrier after each `cumsum` outside its loops and custom rules.
+
+    The transpose of `cumsum(x, 1)[:, i]` pads one column and sums over windows of the result. The
+    XLA of JAX 0.10 and 0.11 merges the two steps, and then loses the padding.
+    """
+
+    def holds_cumsum(eqn: Any) -> bool:
+        inner = opened(eqn.params["jaxpr"])[0].eqns if eqn.primitive.name == "jit" else ()
+        return eqn.primitive.name == "cumsum" or any(map(holds_cumsum, inner))
+
+    def run(program: Any, args: Sequence[Any]) -> list[Any]:
+        jaxpr, consts = opened(program)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(variables: Sequence[Any]) -> list[Any]:
+            return [v.val if isinstance(v, Literal) else env[v] for v in variables]
+
+        for eqn in jaxpr.eqns:
+            with as_written(eqn):
+                if eqn.primitive.name == "cumsum":
+                    results = lax.optimization_barrier(evaluate(eqn, *read(eqn.invars)))
+                elif holds_cumsum(eqn):
+                    results = run(eqn.params["jaxpr"], read(eqn.invars))
+                else:
+                    results = evaluate(eqn, *read(eqn.invars))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return read(jaxpr.outvars)
+
+    def fenced(*args: Any) -> T:
+        program, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+        return jax.tree.unflatten(jax.tree.structure(shapes), run(program, jax.tree.leaves(args)))
+
+    return fenced if jax.__version_info__ < (0, 12, 1) else fun
 
 
 # The functions below are spelled out in arithmetic, for float32. On their narrow domains that is

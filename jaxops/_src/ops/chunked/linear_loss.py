@@ -39,7 +39,7 @@ def _check_per_token(name: str, value: Any, tokens: Shape) -> Array:
 
 
 def _check_outcome(found: Any, logits: Array, has_aux: bool) -> Outcome:
-    """What `fun` returned, with an axis of 1 after that of the tokens."""
+    """What `fun` returned."""
     n = logits.shape[0]
 
     def wrong(expected: str, got: Any) -> str:
@@ -58,8 +58,7 @@ def _check_outcome(found: Any, logits: Array, has_aux: bool) -> Outcome:
         raise ValueError(wrong(f"{each}, and leave their sum to `reduction=`", losses))
     if any(getattr(x, "shape", ())[:1] != (n,) for x in jax.tree.leaves(aux)):
         raise ValueError(wrong(f"auxiliary arrays with a row for each token, ({n}, ...)", aux))
-    found = Outcome(jnp.asarray(losses, logits.dtype), aux)
-    return jax.tree.map(lambda x: jnp.expand_dims(x, 1), found)
+    return Outcome(jnp.asarray(losses, logits.dtype), jax.tree.map(jnp.asarray, aux))
 
 
 @public

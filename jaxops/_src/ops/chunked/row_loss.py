@@ -1,7 +1,7 @@
 """The loss behind `linear_loss`: a user's function, which JAX differentiates in each tile."""
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,11 @@ from jax import Array
 
 from jaxops._src.core.dtypes import is_float, widen
 from jaxops._src.core.rule import chain
+from jaxops._src.core.sharding import vary_together
+from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.engine.loss import Operands, Results, TileCotangents, Tiles, Traits
 from jaxops._src.ops.chunked.engine.tile import Tile
+from jaxops._src.ops.chunked.mixing import check_mixing
 from jaxops._src.programs import closures
 from jaxops._src.programs.guard.products import guarded
 
@@ -20,7 +23,7 @@ _Rows = tuple[Array, ...]
 
 
 class Outcome(NamedTuple):
-    """What the function returns. Each array has a row for each token, and then an axis of 1."""
+    """What the function returns. Each array has a row for each token."""
 
     losses: Array
     aux: object
@@ -32,7 +35,27 @@ class RowFunction:
 
     fun: Callable[[Array, _Rows], Outcome]
     classes: int
-    traits = Traits(reads_rows=True)
+    traits: Traits = Traits(reads_rows=True)  # noqa: RUF009
+    gradient_error: str | None = None
+    """What to raise if the function is differentiated."""
+
+    def checked(self, operands: Operands[Any], tokens: int, model: Array) -> "RowFunction":
+        """See `RowLoss`."""
+
+        def varying_fun(logits: Array, rows: _Rows) -> Outcome:
+            logits, rows = jax.tree.map(lambda x: vary_together([x, model])[0], (logits, rows))
+            return self.fun(logits, _widened(rows))
+
+        def trace(n: int) -> Any:
+            rows = (
+                jax.ShapeDtypeStruct((n, x.shape[-1]), jax.typeof(x).dtype)
+                for x in operands.per_token
+            )
+            logits = jax.ShapeDtypeStruct((n, self.classes), operands.dtype)
+            return jax.make_jaxpr(varying_fun)(logits, tuple(rows))
+
+        closure, gradient_error = check_mixing(trace, tokens)
+        return replace(self, gradient_error=gradient_error)
 
     def trace(
         self, heights: Collection[int], operands: Operands[Any], model: Array
@@ -45,11 +68,13 @@ class RowFunction:
             )
             for n in heights
         ]
-        programs, closure, communicates = closures.convert(self.fun, calls, model)
+        fun = platform.with_fenced_cumsums(self.fun)
+        programs, closure, communicates = closures.convert(fun, calls, model)
         if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in closure):
             raise TypeError("linear_loss: `fun` must close over real arrays, got a complex one")
         traits = self.traits._replace(communicates=communicates)
-        return _Traced(dict(zip(heights, programs, strict=True)), self.classes, traits), closure
+        by_height = dict(zip(heights, programs, strict=True))
+        return _Traced(by_height, self.classes, traits, self.gradient_error), closure
 
 
 def _widened(rows: Iterable[Array]) -> _Rows:
@@ -66,23 +91,38 @@ def _rows(tile: Tile) -> _Rows:
 
 @dataclass(frozen=True, eq=False)
 class _Traced:
+    """A `TracedLoss`."""
+
     programs: dict[int, Callable[[_Closure, Array, _Rows], Outcome]]
     """One for each height of a tile."""
     classes: int
     traits: Traits
+    gradient_error: str | None
+    learned: tuple[list[bool], bool, tuple[bool, ...]] = ([], False, ())
+    """A flag for each array among a program's arguments."""
+
+    def differentiating(self, logits: bool, params: Any, per_token: Sequence[bool]) -> "_Traced":
+        if self.gradient_error and any((logits, *params, *per_token)):
+            raise ValueError(self.gradient_error)
+        return replace(self, learned=(list(params), logits, tuple(per_token)))
 
     def _vjp(self, params: _Closure, tile: Tile) -> tuple[Array, Any, object]:
-        def run(params: _Closure, x: Array, rows: _Rows) -> tuple[Array, object]:
+        """By what is learned. The other arguments have `None` for their cotangents."""
+        args = params, tile.logits, _rows(tile)
+
+        def run(moving: Any) -> tuple[Array, object]:
+            params, x, rows = jax.tree.map(lambda x, new: x if new is None else new, args, moving)
             losses, aux = self.programs[x.shape[0]](params, x[:, : self.classes], rows)
             return losses, aux
 
-        return jax.vjp(run, params, tile.logits, _rows(tile), has_aux=True)
+        moving = jax.tree.map(lambda x, flag: x if flag else None, args, self.learned)
+        return jax.vjp(run, moving, has_aux=True)
 
     def summarize(self, tiles: Tiles, params: _Closure) -> Outcome:
         def of_tile(tile: Tile) -> Outcome:
             # The same steps as in `backward`, so that the compiler takes them once.
             losses, _, aux = self._vjp(params, tile)
-            return Outcome(losses, aux)
+            return jax.tree.map(lambda x: jnp.expand_dims(x, 1), Outcome(losses, aux))
 
         return tiles(of_tile, lambda whole, _: whole)
 
@@ -93,14 +133,13 @@ class _Traced:
         self, g: Results, summary: Outcome, tile: Tile, params: _Closure
     ) -> TileCotangents[Any]:
         losses, pull_back, _ = self._vjp(params, tile)
-        _, slopes, by_rows = pull_back(jnp.ones_like(losses))
-        drows = tuple(
-            chain(g.losses, d.astype(losses.dtype)) if is_float(d) else None for d in by_rows
-        )
-        # The closure's gradient is a sum over the tokens, so a zero cotangent must cancel a token's
-        # NaN on the way. The compiler drops this part unless the closure is learned.
-        dparams = guarded(lambda g: [d if is_float(d) else None for d in pull_back(g)[0]], g.losses)
-        return TileCotangents(chain(g.losses, slopes), dparams, drows)
+        by_params, *slopes = pull_back(jnp.ones_like(losses))[0]
+        dlogits, drows = jax.tree.map(lambda d: chain(g.losses, d.astype(losses.dtype)), slopes)
+        if jax.tree.leaves(by_params):
+            # These are sums over the tokens, so a zero cotangent must cancel a NaN on the way.
+            by_params = guarded(lambda g: pull_back(g)[0][0], g.losses[:, 0])
+        dlogits = jnp.zeros_like(tile.logits) if dlogits is None else dlogits
+        return TileCotangents(dlogits, by_params, drows)
 
     def label_slope(self, params: _Closure) -> float:
         return 1.0

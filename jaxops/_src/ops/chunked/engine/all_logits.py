@@ -4,13 +4,16 @@ When the lanes of a `vmap` share a kernel, a backward rule forms its gradient in
 JAX sums them. JAX's own rule for the product sums as it multiplies.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import differentiable
 from jaxops._src.numerics import platform
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary, TracedLoss
 from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, zero_rows
 
 
@@ -36,7 +39,21 @@ def _backward(
     return none._replace(products=dx, columns=columns, per_token=drows or none.per_token), dparams
 
 
+def _selectively(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """One of the two passes, for a loss that has to know what is differentiated."""
+
+    def call(*args: Any, loss: TracedLoss, learned: Any, foreseen: bool = True) -> Any:
+        tile, params = learned
+        logits = bool(tile.products or tile.columns.bias)
+        return fun(*args, loss=loss.differentiating(logits, params, tile.per_token))
+
+    return call
+
+
 _of_tile = differentiable(_value, _backward, has_aux=True)
+_of_traced_tile = differentiable(
+    _selectively(_value), _selectively(_backward), has_aux=True, selective=True
+)
 
 
 def _filled(rows: Rows[None], fill: float) -> Rows[None]:
@@ -63,4 +80,6 @@ def at_once(
     """The results of each token, and those without a gradient."""
     if columns.own is not None:  # the padding may hold anything
         columns = columns._replace(kernel=masked(columns.kernel, columns.counted))
+    if isinstance(loss, TracedLoss):
+        return _of_traced_tile(_tile(rows, columns), params, loss=loss)
     return _of_tile(_tile(rows, columns), params, loss=loss)

@@ -3,7 +3,7 @@
 Whatever it finds for each token is a matrix with a row for each, and mostly with one column.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from jax import Array
@@ -127,6 +127,9 @@ class RowLoss(Protocol):
     def traits(self) -> Traits:
         """See `Traits`."""
 
+    def checked(self, operands: Operands[Any], tokens: int, model: Array) -> "RowLoss":
+        """The loss, once it is known to treat each of so many tokens by itself."""
+
     def trace(
         self, heights: Collection[int], operands: Operands[Any], model: Array
     ) -> tuple[ChunkLoss[Any, Any], list[Array]]:
@@ -134,6 +137,16 @@ class RowLoss(Protocol):
 
         The tiles will vary across devices as the model does.
         """
+
+
+@runtime_checkable
+class TracedLoss(Protocol):
+    """What a `RowLoss` becomes. JAX differentiates it, and may be unable to by some arguments."""
+
+    def differentiating(
+        self, logits: bool, params: Any, per_token: Sequence[bool]
+    ) -> ChunkLoss[Any, Any]:
+        """The loss, with cotangents for only those arrays whose flag is set."""
 
 
 class Exponentials(NamedTuple, Generic[Summary]):

@@ -17,7 +17,15 @@ from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.ops.chunked.engine import by_classes, by_tokens, kept
 from jaxops._src.ops.chunked.engine.devices import ClassAxis
 from jaxops._src.ops.chunked.engine.loops import Window, zeros
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Head, Operands, Params, Results, Summary
+from jaxops._src.ops.chunked.engine.loss import (
+    ChunkLoss,
+    Head,
+    Operands,
+    Params,
+    Results,
+    Summary,
+    TracedLoss,
+)
 from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form, Plan, choose
 from jaxops._src.ops.chunked.engine.tile import (
     Columns,
@@ -48,6 +56,13 @@ class Options(Generic[Params, Summary]):
     """The classes that exist, if the kernel has more columns."""
     skips: bool
     """Whether the mask is worth sorting the tokens by."""
+
+    def differentiating(self, flags: Operands[Any]) -> "Options[Params, Summary]":
+        """With a loss that knows which operands get a gradient, if it needs to."""
+        if not isinstance(self.loss, TracedLoss):
+            return self
+        loss = self.loss.differentiating(any(flags.head), flags.params, flags.per_token)
+        return dataclasses.replace(self, loss=loss)
 
 
 class _Saved(NamedTuple, Generic[Params, Summary]):
@@ -172,6 +187,7 @@ def _forward(
     learned: tuple[Operands[Params], bool],
     options: Options[Params, Summary],
 ) -> tuple[tuple[Results, object], _Saved[Params, Summary]]:
+    options = options.differentiating(learned[0])
     inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
     walk = functools.partial(_walk_forward, inputs, wanted)
     saved = _on_each_platform(walk, inputs.plans(wanted), operands.head.hidden)
@@ -193,6 +209,7 @@ def _backward(
     foreseen: bool,
     options: Options[Params, Summary],
 ) -> tuple[Operands[Params], Array | None]:
+    options = options.differentiating(learned[0])
     inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
     losses, (hidden, kernel, _) = inputs.results(saved.summary)[0].losses, operands.head
     if g.losses is None:

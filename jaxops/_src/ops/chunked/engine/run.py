@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import false_like, masked
+from jaxops._src.core.arrays import false_like, is_static, masked
 from jaxops._src.core.lanes import count_lanes, lanes_share
 from jaxops._src.core.rule import chain, compiled
 from jaxops._src.core.selective import SAVED, is_differentiated
@@ -40,6 +40,7 @@ from jaxops._src.ops.chunked.engine.plan import has_many_tokens
 from jaxops._src.ops.chunked.engine.rule import Inputs, Options, walked
 from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import Reduction, check_reduction, mean_factor
+from jaxops._src.programs.follow import is_followed
 
 T = TypeVar("T")
 _Found = tuple[Results, object]
@@ -79,18 +80,24 @@ def _recomputed(fun: Callable[[], T]) -> T:
     return jax.checkpoint(fun, prevent_cse=False, policy=policy)()
 
 
+def _varying_as(tree: object) -> Array:
+    """A scalar that varies across devices wherever one of the arrays does."""
+    arrays = map(jnp.asarray, plainly_sharded(jax.tree.leaves(tree)))
+    return functools.reduce(operator.or_, map(false_like, arrays))
+
+
 def _of_rows(
     operands: Operands[Params], tokens: _Tokens, options: Options[Params, Summary]
 ) -> _Found:
     """The results for tokens that are the rows of matrices."""
     (labels, where, shares), (hidden, kernel, _) = tokens, operands.head
-    only_walks = has_many_tokens(*hidden.shape) or bool(options.chunk_size or options.axis.names)
+    only_walks = has_many_tokens(*hidden.shape) or bool(options.chunk_size)
+    only_walks = (only_walks and not is_followed.value) or bool(options.axis.names)
     if isinstance(options.loss, RowLoss):
         plans = Inputs(operands, shares, labels, where, options).plans()
         sizes = [plan.tokens for plan in plans] + ([] if only_walks else [None])
         heights = {hidden.shape[0] if size is None else size for size in sizes}
-        model = functools.reduce(operator.or_, map(false_like, jax.tree.leaves((operands, tokens))))
-        loss, params = options.loss.trace(heights, operands, model)
+        loss, params = options.loss.trace(heights, operands, _varying_as((operands, tokens)))
         operands, options = (
             operands._replace(params=cast(Params, params)),
             replace(options, loss=loss),
@@ -109,6 +116,8 @@ def _of_rows(
 
     if only_walks:
         return walk()
+    if is_followed.value:  # by a `linear_loss` whose function calls this loss
+        return at_once()
     # All logits are smaller than a gradient of the kernel for each lane of a `vmap`.
     shared = lanes_share(kernel, (operands, tokens)) & is_differentiated(kernel)
     # On JAX 0.10 a branch would hand the kernel on as its own residual, which a `scan` stacks.
@@ -209,6 +218,10 @@ def chunked(
         raise ValueError(f"{op}: `chunk_size` must be positive or None, got {chunk_size}")
     if weights is not None:
         weights = check.fitting(op, "weights", weights, operands.head.hidden.shape[:-1])
+    if isinstance(loss, RowLoss):
+        count = math.prod(operands.head.hidden.shape[:-1])
+        count = min(count, chunk_size or count) if is_static(count) else chunk_size or 2
+        loss = loss.checked(operands, count, _varying_as((operands, where, weights)))
     lanes = max(1, count_lanes(operands.head.hidden) // count_lanes(operands.head.kernel))
     exact_products = jax.config.jax_default_matmul_precision in ("highest", "float32")
     options = Options(cast(Any, loss), chunk_size, axis, lanes, exact_products, num_classes, skips)
