@@ -5,6 +5,7 @@ JAX sums them. JAX's own rule for the product sums as it multiplies.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,18 +61,20 @@ def _filled(rows: Rows[None], fill: float) -> Rows[None]:
     return rows._replace(hidden=jnp.where(jnp.isfinite(rows.hidden), rows.hidden, fill))
 
 
-@jax.custom_jvp
-def _tile(rows: Rows[None], columns: Columns) -> Tile:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tile(precision: str | None, rows: Rows[None], columns: Columns) -> Tile:
     """A token that is not finite gets NaN, which reaches the kernel only through a cotangent."""
     return Tile.of(_filled(rows, jnp.nan), columns)
 
 
 @_tile.defjvp
 def _(
-    primals: tuple[Rows[None], Columns], tangents: tuple[Rows[None], Columns]
+    precision: str | None, primals: tuple[Rows[None], Columns], tangents: tuple[Rows[None], Columns]
 ) -> tuple[Tile, Tile]:
     rows, columns = primals
-    return _tile(rows, columns), jax.jvp(Tile.of, (_filled(rows, 0), columns), tangents)[1]
+    with jax.default_matmul_precision(precision):  # the rule is traced later than the call
+        tangent = jax.jvp(Tile.of, (_filled(rows, 0), columns), tangents)[1]
+        return _tile(precision, rows, columns), tangent
 
 
 def at_once(
@@ -79,7 +82,8 @@ def at_once(
 ) -> tuple[Results, object]:
     """The results of each token, and those without a gradient."""
     if columns.own is not None:  # the padding may hold anything
-        columns = columns._replace(kernel=masked(columns.kernel, columns.counted))
-    if isinstance(loss, TracedLoss):
-        return _of_traced_tile(_tile(rows, columns), params, loss=loss)
-    return _of_tile(_tile(rows, columns), params, loss=loss)
+        by_class = columns.kernel, columns.bias
+        kernel, bias = jax.tree.map(partial(masked, where=columns.counted), by_class)
+        columns = columns._replace(kernel=kernel, bias=bias)
+    tile = _tile(jax.config.jax_default_matmul_precision, rows, columns)
+    return (_of_traced_tile if isinstance(loss, TracedLoss) else _of_tile)(tile, params, loss=loss)

@@ -40,6 +40,8 @@ from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
 
 T = TypeVar("T")
 _NOTHING = Learned(hidden=False, kernel=False, bias=False, params=False)
+#: The matmul precisions that ask no more of an operand than bfloat16 gives.
+_COARSE = (None, "default", "bfloat16", "BF16_BF16_BF16", "BF16_BF16_F32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +52,8 @@ class Options(Generic[Params, Summary]):
     chunk_size: int | None
     axis: ClassAxis
     lanes: int
-    exact_products: bool
-    """Whether the caller asked for the highest matmul precision. The rule is traced later."""
+    precision: str | None
+    """The default matmul precision of the call. The rule is traced later, maybe under another."""
     num_classes: int | None
     """The classes that exist, if the kernel has more columns."""
     skips: bool
@@ -122,7 +124,8 @@ class Inputs(Generic[Params, Summary]):
             in_backward=in_backward,
             chunk_size=self.options.chunk_size,
             kernel_itemsize=kernel.dtype.itemsize,
-            bfloat16=float_type(hidden, kernel) == jnp.bfloat16 and not self.options.exact_products,
+            bfloat16=float_type(hidden, kernel) == jnp.bfloat16
+            and self.options.precision in _COARSE,
         )
         return choose(call, CPU), choose(call, ACCELERATOR)
 
@@ -197,6 +200,15 @@ def _forward(
     return options.axis.on_first_device((results, aux)), saved
 
 
+@jax.custom_jvp
+def _constant_in_padding(gradient: Array, counted: Array) -> Array:
+    """Forward mode transposes the rule, and would multiply the padding's tangents by zero."""
+    return gradient
+
+
+_constant_in_padding.defjvps(lambda tangent, _, gradient, counted: masked(tangent, counted), None)
+
+
 def _backward(
     g: Results,
     saved: _Saved[Params, Summary],
@@ -244,11 +256,25 @@ def _backward(
     head, dparams, drows = platform.tuned(finished, *plans)
     if head.hidden is not None and hidden.dtype != head.hidden.dtype:
         head = head._replace(hidden=options.axis.balance(head.hidden, kernel))
+    if options.num_classes:
+        fixed = functools.partial(_constant_in_padding, counted=inputs.columns.counted)
+        head = Gradients(head.hidden, *jax.tree.map(fixed, (head.kernel, head.bias)))
     found = {"head": Head._make(head), "params": dparams, "per_token": drows}
     return _nones(operands)._replace(**cast(Any, found)), dshares
+
+
+def _at_its_precision(fun: Callable[..., T]) -> Callable[..., T]:
+    def call(*args: Any, options: Options[Any, Any], **keywords: Any) -> T:
+        precision = options.precision or jax.config.jax_default_matmul_precision
+        with jax.default_matmul_precision(precision):
+            return fun(*args, options=options, **keywords)
+
+    return call
 
 
 #: `walked(operands, shares, labels=, where=, options=)` gives each token's `Results`, or with
 #: `shares` the weighted sum of their losses, and then the results without a gradient. Of the
 #: devices that share the classes, only the first has them.
-walked = differentiable(_forward, _backward, has_aux=True, selective=True)
+walked = differentiable(
+    _at_its_precision(_forward), _at_its_precision(_backward), has_aux=True, selective=True
+)

@@ -223,8 +223,8 @@ def chunked(
         count = min(count, chunk_size or count) if is_static(count) else chunk_size or 2
         loss = loss.checked(operands, count, _varying_as((operands, where, weights)))
     lanes = max(1, count_lanes(operands.head.hidden) // count_lanes(operands.head.kernel))
-    exact_products = jax.config.jax_default_matmul_precision in ("highest", "float32")
-    options = Options(cast(Any, loss), chunk_size, axis, lanes, exact_products, num_classes, skips)
+    precision = jax.config.jax_default_matmul_precision
+    options = Options(cast(Any, loss), chunk_size, axis, lanes, precision, num_classes, skips)
     run: Callable[..., _Found] = functools.partial(_cached_run, options=options)
     if isinstance(loss, RowLoss):  # a cache would keep its closure alive
         run = compiled(functools.partial(_run, options=options))

@@ -16,6 +16,7 @@ from jaxops._src.numerics.guarded import safe_div
 Extra = TypeVar("Extra")
 T = TypeVar("T")
 _Axes = tuple[int, int]
+_How = tuple[_Axes, DType, str | None]
 
 #: The largest sum of a row's exponentials. The rest of the range is for what multiplies them.
 LARGEST_SUM = 2.0**60
@@ -89,24 +90,34 @@ class Columns(NamedTuple):
         return jnp.where(inside, index, -1)
 
 
-def _plain_product(a: Array, b: Array, axes: _Axes, dtype: DType) -> Array:
-    shared = float_type(a, b)
-    return jnp.tensordot(a.astype(shared), b.astype(shared), axes, preferred_element_type=dtype)
+def _plain_product(a: Array, b: Array, axes: _Axes, dtype: DType, precision: str | None) -> Array:
+    a, b = a.astype(float_type(a, b)), b.astype(float_type(a, b))
+    return jnp.tensordot(a, b, axes, precision=precision, preferred_element_type=dtype)
 
 
 # A product inside a `custom_jvp` is hidden from policies such as `dots_saveable`, which would
 # keep it for every tile.
-product = jax.custom_jvp(_plain_product, nondiff_argnums=(2, 3))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _product(how: _How, a: Array, b: Array, counted: Array | None) -> Array:
+    return _plain_product(a, b, *how)
 
 
-@partial(product.defjvp, symbolic_zeros=True)
-def _(
-    axes: _Axes, dtype: DType, primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    (a, b), (da, db) = primals, tangents
+@partial(_product.defjvp, symbolic_zeros=True)
+def _(how: _How, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (a, b, counted), (da, db, _) = primals, tangents
     pairs = [pair for pair in ((da, b), (a, db)) if all(isinstance(x, Array) for x in pair)]
-    parts = [_plain_product(*pair, axes, dtype) for pair in pairs]
-    return product(a, b, axes, dtype), sum(parts[1:], parts[0])
+    parts = [_plain_product(x, masked(y, counted), *how) for x, y in pairs]
+    return _product(how, *primals), sum(parts[1:], parts[0])
+
+
+def product(a: Array, b: Array, axes: _Axes, dtype: DType, of: Columns | None = None) -> Array:
+    """A matrix product, whose derivatives have the matmul precision that holds now.
+
+    If `b` is the kernel `of` some columns, derivatives leave out those that do not count, which
+    may hold NaN. The product itself does not, since that would copy the kernel.
+    """
+    counted = None if of is None or of.own is None else of.counted
+    return _product((axes, dtype, jax.config.jax_default_matmul_precision), a, b, counted)
 
 
 class Tile(NamedTuple):
@@ -125,11 +136,11 @@ class Tile(NamedTuple):
         """Multiplies the operands, in float32 at least. A masked token has a state of zeros."""
         dtype = wide_type(rows.hidden, rows.fixed_hidden, columns.kernel, columns.fixed_kernel)
 
-        def project(hidden: Array, kernel: Array) -> Array:
-            return product(masked(hidden, rows.where), kernel, (1, 0), dtype)
+        def project(hidden: Array, kernel: Array, of: Columns | None = None) -> Array:
+            return product(masked(hidden, rows.where), kernel, (1, 0), dtype, of)
 
         fixed = jax.tree.map(project, rows.fixed_hidden, columns.fixed_kernel)
-        products = project(rows.hidden, columns.kernel)
+        products = project(rows.hidden, columns.kernel, columns)
         return cls(products, fixed, columns, rows.labels, rows.where, rows.per_token)
 
     def _logits(self, products: Array, bias: Array | None) -> Array:
@@ -296,7 +307,8 @@ def backward(
     (matrix, factors), dtype = cotangent, wide_type(cotangent.matrix)
     operand = matrix.astype(jnp.bfloat16) if narrow else matrix
     hidden = _zero_unused(masked(rows.hidden, rows.where), idle)
-    dhidden, by_token = product(operand, columns.kernel, (1, 1), dtype), matrix.astype(dtype)
+    dhidden = product(operand, columns.kernel, (1, 1), dtype, columns if padded else None)
+    by_token = matrix.astype(dtype)
     if padded and learned.hidden:
         dhidden = _past_junk(dhidden, operand, columns)
     if factors is not None:
