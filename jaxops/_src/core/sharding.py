@@ -67,6 +67,18 @@ def shard_like(x: Array, model: Array) -> Array:
     return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*layout(model))))
 
 
+def gathered(x: Array) -> Array:
+    """`x`, whole on every device of an explicit mesh."""
+    if not is_split(x):
+        return x
+    return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec()))
+
+
+def splitting_axes(types: Sequence[Any]) -> frozenset[Any]:
+    """The explicit mesh axes over which an array of one of the types is split."""
+    return frozenset(jax.tree.leaves([tuple(x.sharding.spec.partitions) for x in types]))
+
+
 def plainly_sharded(tree: Any) -> Any:
     """The arrays, of which none is `reduced`. JAX gives such a one its `unreduced` gradient."""
 

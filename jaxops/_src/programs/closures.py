@@ -13,7 +13,7 @@ from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.core.dtypes import is_float, widen
-from jaxops._src.core.sharding import vary_as, vary_together, varying
+from jaxops._src.core.sharding import gathered, shard_like, vary_as, vary_together, varying
 from jaxops._src.programs.jaxprs import opened
 
 
@@ -23,7 +23,7 @@ class Converted(NamedTuple):
     programs: list[Callable[..., Any]]
     """For each call, `(closure, *args) -> results`."""
     closure: list[Array]
-    """The arrays that the function closed over. Floats are widened, and all vary as the model."""
+    """What the function closed over. None is split, floats are wide, and all vary as the model."""
     communicates: bool
     """Whether one of them was the same on all devices of a `shard_map`, and is made so again."""
 
@@ -31,6 +31,10 @@ class Converted(NamedTuple):
 def _program(traced: Any, shapes: Any) -> Callable[..., Any]:
     flat, structure = jaxpr_as_fun(traced), jax.tree.structure(shapes)
     return lambda *args: jax.tree.unflatten(structure, flat(*jax.tree.leaves(args)))
+
+
+def _as_it_was(new: Array, old: Array) -> Array:
+    return shard_like(vary_as(new.astype(old.dtype), old), old)
 
 
 def convert(fun: Callable[..., Any], calls: Sequence[Any], model: Array) -> Converted:
@@ -44,14 +48,14 @@ def convert(fun: Callable[..., Any], calls: Sequence[Any], model: Array) -> Conv
     assert widest is not None
     if varying(widest) != varying(model):
         return convert(fun, calls, widest)
-    closure = jax.tree.map(lambda x: widen(x) if is_float(x) else x, closure)
+    closure = jax.tree.map(lambda x: gathered(widen(x) if is_float(x) else x), closure)
 
     def program(traced: Any, shapes: Any, args: Any) -> Callable[..., Any]:
         jaxpr, consts = opened(traced)
 
         def with_closure(closure: list[Array], *args: Any) -> Any:
             pairs = zip(found.items(), closure, strict=True)
-            given = {key: vary_as(new.astype(old.dtype), old) for (key, old), new in pairs}
+            given = {key: _as_it_was(new, old) for (key, old), new in pairs}
             return eval_jaxpr(jaxpr, [given.get(id(x), x) for x in consts], *jax.tree.leaves(args))
 
         return _program(jax.make_jaxpr(with_closure)(closure, *args), shapes)

@@ -10,8 +10,10 @@ from jax import Array
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike, Shape
-from jaxops._src.core.dtypes import is_key
-from jaxops._src.core.rule import public
+from jaxops._src.core.arrays import is_static, with_rank
+from jaxops._src.core.dtypes import is_float, is_key, widen
+from jaxops._src.core.rule import mapped_with, public
+from jaxops._src.core.sharding import gathered, vary_together
 from jaxops._src.ops.chunked.engine.devices import LogitsSharding
 from jaxops._src.ops.chunked.engine.loss import Operands
 from jaxops._src.ops.chunked.engine.run import chunked
@@ -23,19 +25,46 @@ _OP = "linear_loss"
 
 
 def _check_per_token(name: str, value: Any, tokens: Shape) -> Array:
-    """One leaf of `per_token`, with all axes of the tokens."""
+    """One leaf of `per_token`, with an axis for each axis of the tokens."""
     x = check.as_array(_OP, name, value, "real numbers")
     if not is_key(x) and not check.has_kind(x, jnp.floating, jnp.integer, jnp.bool_):
         raise TypeError(f"{_OP}: `{name}` must be an array of real numbers, got dtype {x.dtype}")
     if check.has_kind(x, jnp.integer) and not isinstance(x, Array) and not check.fits(x, x.dtype):
         raise ValueError(f"{_OP}: `{name}` must hold integers that fit JAX's 32 bits")
-    leading, trailing = x.shape[: len(tokens)], x.shape[len(tokens) :]
+    leading = x.shape[: len(tokens)]
     if x.shape and not (len(leading) == len(tokens) and check.broadcasts(leading, tokens)):
         raise ValueError(
             f"{_OP}: `{name}` must be a scalar, or begin with the axes of the tokens, {tokens}, "
             f"each of which may have length 1; got shape {x.shape}"
         )
-    return jnp.broadcast_to(x, (*tokens, *trailing))
+    return with_rank(jnp.asarray(x), len(tokens))
+
+
+def _as_rows(x: Array, hidden: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """A flat row for each token, and what turns a chunk of those into the rows of `x`.
+
+    A row that several tokens share, and that is longer than their states, is not copied for each.
+    They get its number, and each chunk looks it up.
+    """
+    *tokens, features = hidden.shape
+    leading, shape = x.shape[: len(tokens)], x.shape[len(tokens) :]
+    count, length = math.prod(leading), math.prod(shape)
+    is_long = not is_static(length, features) or length > max(features, 1)
+    if list(leading) == tokens or not is_long or is_key(x):
+        rows = jnp.broadcast_to(x, (*tokens, *shape)).reshape(*tokens, length)
+        return rows, lambda rows: rows.reshape(rows.shape[0], *shape)
+
+    table = gathered(widen(x) if is_float(x) else x).reshape(count, *shape)
+    table = vary_together([table, hidden])[0]
+
+    def look_up(numbers: Array) -> Array:
+        # On an explicit mesh, `vmap` can map a gather only if it maps the array with the indices.
+        is_explicit = jax.typeof(numbers).sharding.mesh.explicit_axes
+        own = mapped_with([numbers], table) if is_explicit else table
+        return own.at[numbers[:, 0]].get(mode="clip", wrap_negative_indices=False)
+
+    numbers = jnp.arange(count, dtype=jnp.int32).reshape(*leading, 1)
+    return jnp.broadcast_to(numbers, (*tokens, 1)), look_up
 
 
 def _check_outcome(found: Any, logits: Array, has_aux: bool) -> Outcome:
@@ -58,7 +87,8 @@ def _check_outcome(found: Any, logits: Array, has_aux: bool) -> Outcome:
         raise ValueError(wrong(f"{each}, and leave their sum to `reduction=`", losses))
     if any(getattr(x, "shape", ())[:1] != (n,) for x in jax.tree.leaves(aux)):
         raise ValueError(wrong(f"auxiliary arrays with a row for each token, ({n}, ...)", aux))
-    return Outcome(jnp.asarray(losses, logits.dtype), jax.tree.map(jnp.asarray, aux))
+    found = Outcome(jnp.asarray(losses, logits.dtype), aux)
+    return jax.tree.map(lambda x: gathered(jnp.asarray(x)), found)
 
 
 @public
@@ -88,13 +118,15 @@ def linear_loss(
     Args:
         fun: A function in ordinary JAX. It gets the logits of `n` tokens, of shape `(n, classes)`
             and in float32 at least, and those tokens' rows of `per_token`. It returns their `(n,)`
-            losses. **A token's loss must depend on its own rows alone**, since `n`, the order of
-            the tokens and the rows in the place of masked ones are not yours to choose.
+            losses, each from its own token's rows. A function that mixes tokens, draws their noise
+            from one key, or uses their positions or their number raises a `ValueError` that names
+            the line. A step that cannot be seen into, such as a callback, gives a warning.
         hidden: The last hidden states, of shape `(..., features)`.
         kernel: The output projection, of shape `(features, vocabulary)`.
         *per_token: Pytrees of arrays whose shapes begin with `(...)`. Any of those axes may have
             length 1, and a scalar serves all tokens. `fun` gets each with one axis of `n` in their
-            place, and its floats in float32 at least. A list of plain numbers is one array.
+            place, and its floats in float32 at least. A list of plain numbers is one array. A long
+            row that tokens share is copied only for those of a chunk.
         bias: One offset for each class.
         where: Selects the tokens that count. The rows of the others may hold anything.
         weights: A number for each token, which multiplies its loss and gets its gradient.
@@ -123,17 +155,16 @@ def linear_loss(
     structure: Any  # jaxlib's PyTreeDef has no annotations
     leaves, structure = jax.tree.flatten_with_path(tuple(map(check.listed, per_token)))
     arrays = [_check_per_token(f"per_token{jax.tree_util.keystr(k)}", x, tokens) for k, x in leaves]
-    shapes = [x.shape[len(tokens) :] for x in arrays]
+    pairs = [_as_rows(x, head.hidden) for x in arrays]
 
     def of_rows(logits: Array, rows: tuple[Array, ...]) -> Outcome:
-        args = (x.reshape(x.shape[0], *shape) for x, shape in zip(rows, shapes, strict=True))
+        args = (restore(x) for x, (_, restore) in zip(rows, pairs, strict=True))
         return _check_outcome(fun(logits, *structure.unflatten(args)), logits, has_aux)
 
-    rows = tuple(x.reshape(*tokens, math.prod(x.shape[len(tokens) :])) for x in arrays)
     results, aux = chunked(
         _OP,
         RowFunction(of_rows, classes.number),
-        Operands(head, None, per_token=rows),
+        Operands(head, None, per_token=tuple(rows for rows, _ in pairs)),
         where=check.mask(_OP, where, tokens),
         weights=weights,
         reduction=reduction,

@@ -1,4 +1,4 @@
-"""Refuses a function for `linear_loss` that would give other results on chunks than on all tokens."""
+"""Refuses a function for `linear_loss` whose results on chunks would not be those on all tokens."""
 
 import contextlib
 import os
@@ -180,5 +180,5 @@ def check_mixing(trace: Callable[[int], Any], count: int) -> Checked:
         _warn(follower)
         faults = (_rule_fault(rule, follower.count) for rule in follower.rules.values())
         fault = next(filter(None, faults), None)
-    closure = [v.aval for v in opened(program)[0].constvars]
+    closure = [v.aval for v in opened(program)[0].constvars if hasattr(v.aval, "sharding")]
     return Checked(closure, fault and _message(fault, "a custom derivative in `fun`"))

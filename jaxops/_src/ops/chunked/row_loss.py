@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core.dtypes import is_float, widen
 from jaxops._src.core.rule import chain
-from jaxops._src.core.sharding import vary_together
+from jaxops._src.core.sharding import splitting_axes, vary_together
 from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.engine.loss import Operands, Results, TileCotangents, Tiles, Traits
-from jaxops._src.ops.chunked.engine.tile import Tile
+from jaxops._src.ops.chunked.engine.tile import Tile, constant_outside, with_stand_ins
 from jaxops._src.ops.chunked.mixing import check_mixing
 from jaxops._src.programs import closures
 from jaxops._src.programs.guard.products import guarded
 
+T = TypeVar("T")
 _Closure = list[Array]
 _Rows = tuple[Array, ...]
 
@@ -55,7 +57,8 @@ class RowFunction:
             return jax.make_jaxpr(varying_fun)(logits, tuple(rows))
 
         closure, gradient_error = check_mixing(trace, tokens)
-        return replace(self, gradient_error=gradient_error)
+        traits = self.traits._replace(closure_axes=splitting_axes(closure))
+        return replace(self, traits=traits, gradient_error=gradient_error)
 
     def trace(
         self, heights: Collection[int], operands: Operands[Any], model: Array
@@ -81,12 +84,9 @@ def _widened(rows: Iterable[Array]) -> _Rows:
     return tuple(widen(x) if is_float(x) else x for x in rows)
 
 
-def _rows(tile: Tile) -> _Rows:
-    """Those of `per_token`. A selected token's stand in for junk, since zeros might not do."""
-    if tile.where is None or tile.where.shape[0] == 0:
-        return _widened(tile.per_token)
-    first = tile.where[:, 0].argmax()
-    return _widened(jnp.where(tile.where, x, x[first][None]) for x in tile.per_token)
+def _constant_unless(flag: Array, tree: T) -> T:
+    """The same arrays, which higher derivatives do not reach unless the flag is set."""
+    return jax.tree.map(lambda x: jnp.where(flag, x, lax.stop_gradient(x)), tree)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,8 @@ class _Traced:
 
     def _vjp(self, params: _Closure, tile: Tile) -> tuple[Array, Any, object]:
         """By what is learned. The other arguments have `None` for their cotangents."""
-        args = params, tile.logits, _rows(tile)
+        rows = _widened(with_stand_ins(x, tile.where) for x in tile.per_token)
+        args = params, tile.logits, rows
 
         def run(moving: Any) -> tuple[Array, object]:
             params, x, rows = jax.tree.map(lambda x, new: x if new is None else new, args, moving)
@@ -116,6 +117,8 @@ class _Traced:
             return losses, aux
 
         moving = jax.tree.map(lambda x, flag: x if flag else None, args, self.learned)
+        if tile.where is not None:  # without a selected token, none can stand in for the others
+            moving = _constant_unless(tile.where.any(), moving)
         return jax.vjp(run, moving, has_aux=True)
 
     def summarize(self, tiles: Tiles, params: _Closure) -> Outcome:
@@ -138,6 +141,9 @@ class _Traced:
         if jax.tree.leaves(by_params):
             # These are sums over the tokens, so a zero cotangent must cancel a NaN on the way.
             by_params = guarded(lambda g: pull_back(g)[0][0], g.losses[:, 0])
+        if tile.where is not None:
+            selects = partial(constant_outside, where=tile.where.any())
+            by_params, dlogits, drows = jax.tree.map(selects, (by_params, dlogits, drows))
         dlogits = jnp.zeros_like(tile.logits) if dlogits is None else dlogits
         return TileCotangents(dlogits, by_params, drows)
 

@@ -15,7 +15,7 @@ from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import differentiable
 from jaxops._src.numerics import platform
 from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary, TracedLoss
-from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, zero_rows
+from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, with_stand_ins, zero_rows
 
 
 def _value(
@@ -85,5 +85,9 @@ def at_once(
         by_class = columns.kernel, columns.bias
         kernel, bias = jax.tree.map(partial(masked, where=columns.counted), by_class)
         columns = columns._replace(kernel=kernel, bias=bias)
-    tile = _tile(jax.config.jax_default_matmul_precision, rows, columns)
-    return (_of_traced_tile if isinstance(loss, TracedLoss) else _of_tile)(tile, params, loss=loss)
+    precision, where = jax.config.jax_default_matmul_precision, rows.where
+    if not isinstance(loss, TracedLoss):
+        return _of_tile(_tile(precision, rows, columns), params, loss=loss)
+    rows = rows._replace(hidden=with_stand_ins(masked(rows.hidden, where), where), where=None)
+    tile = _tile(precision, rows, columns)._replace(where=where)
+    return _of_traced_tile(tile, params, loss=loss)

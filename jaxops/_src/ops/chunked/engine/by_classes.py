@@ -21,11 +21,11 @@ from jaxops._src.ops.chunked.engine.walk import Cotangents, OfTokens, Walk
 def _tiles(walk: Walk[Params, Summary], rows: Rows[None]) -> Tiles:
     size = walk.plan.classes
     if size is None:
-        return walk.tiles(Tile.of(rows, walk.columns))
+        return walk.tiles(walk.tile(rows))
 
     def one_pass(summarize: Callable[[Tile], Part], merge: Callable[[Part, Part], Part]) -> Part:
         def add_tile(so_far: Part, columns: Columns, _: Window) -> Part:
-            return merge(so_far, summarize(Tile.of(rows, columns)))
+            return merge(so_far, summarize(walk.tile(rows, columns)))
 
         # A tile of one column that does not count gives the summary of nothing.
         none = Window(-1, 1, 0).take(walk.columns)._replace(own=jnp.zeros(1, bool))
@@ -61,7 +61,7 @@ def backward(walk: Walk[Params, Summary], g: Results, summary: Summary) -> Cotan
         """The gradients through some classes, with that of the tokens added to `onto`."""
 
         def step(rows: Rows[tuple[Results, Summary]]) -> tuple[Cotangents[Params], OfTokens]:
-            return walk.backward(*rows.extra, Tile.of(rows, columns), rows).split()
+            return walk.backward(*rows.extra, walk.tile(rows, columns), rows).split()
 
         sums, of_tokens = tokens.add_up(step, onto)
         return jax.tree.map(lambda x: x * unit, sums).join(of_tokens)

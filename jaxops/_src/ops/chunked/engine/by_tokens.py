@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.ops.chunked.engine.loss import Params, Results, Summary
-from jaxops._src.ops.chunked.engine.tile import Rows, Tile
+from jaxops._src.ops.chunked.engine.tile import Rows
 from jaxops._src.ops.chunked.engine.walk import Cotangents, OfTokens, Walk
 
 
@@ -20,7 +20,7 @@ def gradients(walk: Walk[Params, Summary], g: Array) -> tuple[Summary, Cotangent
     unit = jnp.ones_like(g, shape=()) if walk.plan.one_pass else walk.unit(Results(g))
 
     def step(rows: Rows[Array]) -> tuple[Cotangents[Params], tuple[Summary, OfTokens]]:
-        tile = Tile.of(rows, walk.columns)
+        tile = walk.tile(rows)
         if walk.plan.one_pass:
             summary, slopes = walk.slopes(walk.exponentials(tile), rows.labels)
             found: Cotangents[Params] = Cotangents(walk.multiply(rows.extra, slopes, rows))

@@ -195,6 +195,7 @@ def find_layout(
 
     if traits.reads_rows:  # every device takes all classes, and so may take fewer tokens
         tokens, classes = [*tokens[:-1], *(names + classes for names in tokens[-1:])], ()
+        tokens = [tuple(x for x in names if x not in traits.closure_axes) for names in tokens]
     used: list[_Names] = []
     for names, length in zip(tokens, hidden.shape, strict=False):
         used.append(_dividing(mesh, (x for x in names if x not in sum(used, ())), length))

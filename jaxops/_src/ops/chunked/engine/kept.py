@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxops._src.core.dtypes import float_type
 from jaxops._src.ops.chunked.engine.loops import Window
 from jaxops._src.ops.chunked.engine.loss import Exponentials, Params, Results, Summary
-from jaxops._src.ops.chunked.engine.tile import Cotangent, Gradients, Rows, Tile
+from jaxops._src.ops.chunked.engine.tile import Cotangent, Gradients, Rows
 from jaxops._src.ops.chunked.engine.walk import Walk
 
 
@@ -22,14 +22,14 @@ def forward(walk: Walk[Params, Summary]) -> tuple[Summary, Cotangent]:
     tokens = walk.chunks(None)
 
     def any_slopes(rows: Rows[None]) -> tuple[Summary, Cotangent]:
-        tile = Tile.of(rows, walk.columns)
+        tile = walk.tile(rows)
         summary = walk.loss.summarize(walk.tiles(tile), walk.params)
         ones = Results(jnp.ones_like(rows.labels, tile.products.dtype))
         slopes = walk.loss.backward(ones, summary, tile, walk.params).logits
         return summary, Cotangent.of_slopes(tile.to_products(slopes))
 
     def exponentials(rows: Rows[None], *, exact: bool) -> Exponentials[Summary]:
-        tile = Tile.of(rows, walk.columns)
+        tile = walk.tile(rows)
         return walk.exponential_loss.exponentials(tile, walk.params, exact=exact)
 
     if walk.plan.one_pass:

@@ -3,7 +3,7 @@
 Whatever it finds for each token is a matrix with a row for each, and mostly with one column.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from jax import Array
@@ -86,6 +86,8 @@ class Traits(NamedTuple):
     """Whether it is, or came from, a `RowLoss`. A tile must then hold all classes."""
     communicates: bool = False
     """Whether it has collectives, so that no device may skip a tile."""
+    closure_axes: frozenset[Hashable] = frozenset()
+    """The explicit axes of a mesh that split what it closes over, and so cannot split tokens."""
 
 
 class Tiles(Protocol):

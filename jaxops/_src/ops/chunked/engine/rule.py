@@ -34,6 +34,7 @@ from jaxops._src.ops.chunked.engine.tile import (
     Gradients,
     Learned,
     Rows,
+    constant_outside,
     zero_rows,
 )
 from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
@@ -200,15 +201,6 @@ def _forward(
     return options.axis.on_first_device((results, aux)), saved
 
 
-@jax.custom_jvp
-def _constant_in_padding(gradient: Array, counted: Array) -> Array:
-    """Forward mode transposes the rule, and would multiply the padding's tangents by zero."""
-    return gradient
-
-
-_constant_in_padding.defjvps(lambda tangent, _, gradient, counted: masked(tangent, counted), None)
-
-
 def _backward(
     g: Results,
     saved: _Saved[Params, Summary],
@@ -256,8 +248,8 @@ def _backward(
     head, dparams, drows = platform.tuned(finished, *plans)
     if head.hidden is not None and hidden.dtype != head.hidden.dtype:
         head = head._replace(hidden=options.axis.balance(head.hidden, kernel))
-    if options.num_classes:
-        fixed = functools.partial(_constant_in_padding, counted=inputs.columns.counted)
+    if options.num_classes:  # forward mode transposes this rule, and the padding may have tangents
+        fixed = functools.partial(constant_outside, where=inputs.columns.counted)
         head = Gradients(head.hidden, *jax.tree.map(fixed, (head.kernel, head.bias)))
     found = {"head": Head._make(head), "params": dparams, "per_token": drows}
     return _nones(operands)._replace(**cast(Any, found)), dshares

@@ -12,6 +12,7 @@ from jaxops._src.core.dtypes import DType, float_type, wide_type
 from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
+from jaxops._src.programs.follow import is_followed
 
 Extra = TypeVar("Extra")
 T = TypeVar("T")
@@ -42,6 +43,25 @@ def zero_rows(tree: T, where: Array | None) -> T:
     return jax.tree.map(
         lambda x: jnp.where(lax.expand_dims(where, range(2, x.ndim)), x, jnp.zeros_like(x)), tree
     )
+
+
+@jax.custom_jvp
+def constant_outside(x: Array, where: Array) -> Array:
+    """`x`, whose derivatives are 0 in what the mask excludes, even if they would be NaN."""
+    return x
+
+
+constant_outside.defjvps(lambda dx, _, x, where: masked(dx, where), None)
+
+
+def with_stand_ins(x: Array, where: Array | None) -> Array:
+    """A matrix with a selected token's row in the place of each masked token's, if there is one.
+
+    A user's function may have no derivative at a row of zeros, or at what a masked row holds.
+    """
+    if where is None or where.shape[0] == 0 or is_followed.value:
+        return x
+    return jnp.where(where, x, lax.stop_gradient(x[where[:, 0].argmax()][None]))
 
 
 def _widened(x: Array, width: int) -> Array:
@@ -132,12 +152,17 @@ class Tile(NamedTuple):
     per_token: tuple[Array, ...]
 
     @classmethod
-    def of(cls, rows: Rows[Extra], columns: Columns) -> "Tile":
-        """Multiplies the operands, in float32 at least. A masked token has a state of zeros."""
+    def of(cls, rows: Rows[Extra], columns: Columns, *, stand_ins: bool = False) -> "Tile":
+        """Multiplies the operands, in float32 at least.
+
+        A masked token has a state of zeros, or with `stand_ins` that of a selected token.
+        """
         dtype = wide_type(rows.hidden, rows.fixed_hidden, columns.kernel, columns.fixed_kernel)
 
         def project(hidden: Array, kernel: Array, of: Columns | None = None) -> Array:
-            return product(masked(hidden, rows.where), kernel, (1, 0), dtype, of)
+            hidden = masked(hidden, rows.where)
+            hidden = with_stand_ins(hidden, rows.where) if stand_ins else hidden
+            return product(hidden, kernel, (1, 0), dtype, of)
 
         fixed = jax.tree.map(project, rows.fixed_hidden, columns.fixed_kernel)
         products = project(rows.hidden, columns.kernel, columns)

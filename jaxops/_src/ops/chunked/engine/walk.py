@@ -81,6 +81,10 @@ class Walk(Generic[Params, Summary]):
         unrolled = self.plan.unrolled and not self.plan.classes
         return TokenChunks(rows, self.plan.tokens, skips=self.plan.skips, unrolled=unrolled)
 
+    def tile(self, rows: Rows[Extra], columns: Columns | None = None) -> Tile:
+        """That of some tokens, and of some classes or all of this device's."""
+        return Tile.of(rows, columns or self.columns, stand_ins=self.loss.traits.reads_rows)
+
     def tiles(self, tile: Tile) -> Tiles:
         """The tiles of some tokens, given the one that has all of this device's classes."""
         return lambda summarize, merge: self.axis.merge(summarize(tile), merge)
