@@ -17,7 +17,7 @@ from jaxops._src.ops.chunked.engine.loss import Operands, Results, TileCotangent
 from jaxops._src.ops.chunked.engine.tile import Tile, constant_outside, with_stand_ins
 from jaxops._src.ops.chunked.mixing import check_mixing
 from jaxops._src.programs import closures
-from jaxops._src.programs.guard.products import guarded
+from jaxops._src.programs.guard.interpreter import guarded
 
 T = TypeVar("T")
 _Closure = list[Array]
