@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from jaxops._src.core.arrays import Axes
 from jaxops._src.core.dtypes import is_float
@@ -20,8 +19,9 @@ from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.core.sharding import vary_together
 from jaxops._src.numerics.guarded import finite
 from jaxops._src.numerics.polynomials import polynomial
+from jaxops._src.programs.control_flow import equations
 from jaxops._src.programs.follow import is_followed
-from jaxops._src.programs.jaxprs import as_written, evaluate, opened
+from jaxops._src.programs.jaxprs import evaluate, rewrite
 
 T = TypeVar("T")
 _Unary = Callable[[Array], Array]
@@ -188,31 +188,17 @@ def with_fenced_cumsums(fun: Callable[..., T]) -> Callable[..., T]:
     XLA of JAX 0.10 and 0.11 merges the two steps, and then loses the padding.
     """
 
-    def holds_cumsum(eqn: Any) -> bool:
-        inner = opened(eqn.params["jaxpr"])[0].eqns if eqn.primitive.name == "jit" else ()
-        return eqn.primitive.name == "cumsum" or any(map(holds_cumsum, inner))
-
-    def run(program: Any, args: Sequence[Any]) -> list[Any]:
-        jaxpr, consts = opened(program)
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-        def read(variables: Sequence[Any]) -> list[Any]:
-            return [v.val if isinstance(v, Literal) else env[v] for v in variables]
-
-        for eqn in jaxpr.eqns:
-            with as_written(eqn):
-                if eqn.primitive.name == "cumsum":
-                    results = lax.optimization_barrier(evaluate(eqn, *read(eqn.invars)))
-                elif holds_cumsum(eqn):
-                    results = run(eqn.params["jaxpr"], read(eqn.invars))
-                else:
-                    results = evaluate(eqn, *read(eqn.invars))
-            env.update(zip(eqn.outvars, results, strict=True))
-        return read(jaxpr.outvars)
+    def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        inner = equations(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else ()
+        if any(each.primitive.name == "cumsum" for each in inner):
+            return rewrite(eqn.params["jaxpr"], rule, operands)
+        results = evaluate(eqn, *operands)
+        return lax.optimization_barrier(results) if eqn.primitive.name == "cumsum" else results
 
     def fenced(*args: Any) -> T:
         program, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-        return jax.tree.unflatten(jax.tree.structure(shapes), run(program, jax.tree.leaves(args)))
+        results = rewrite(program, rule, jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return fenced if jax.__version_info__ < (0, 12, 1) else fun
 
