@@ -17,6 +17,7 @@ from jaxops._src.ops.chunked.engine import plan, rule
 from jaxops._src.ops.chunked.engine.loss import Traits
 from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form
 from jaxops._src.ops.chunked.engine.tile import Learned
+from jaxops._src.programs.control_flow import equations
 from tests.helpers import close, equal, f64, inf, mesh, nan, normal, pull, run, run_in_float64
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -346,11 +347,46 @@ def test_one_call_may_be_differentiated_in_several_ways(rng):
     close(run(partial(both, ours), hidden, kernel), expected)
 
 
-def test_the_precision_of_the_call_holds_for_its_backward_pass(rng, settings):
+@pytest.mark.parametrize(
+    "precision", ["highest", "high", "F32_F32_F32", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3"]
+)
+def test_the_precision_of_the_call_holds_for_its_backward_pass(rng, settings, precision):
     hidden, kernel, labels = _half(rng, 208)
-    exact = jax.default_matmul_precision("highest")(partial(linear_cross_entropy, labels=labels))
-    run(exact, hidden, kernel)
+    exact = jax.default_matmul_precision(precision)(partial(linear_cross_entropy, labels=labels))
+    program = jax.make_jaxpr(partial(pull, exact))(hidden, kernel)
     assert set(settings) == {SUMMARY}
+    products = [eqn for eqn in equations(program) if eqn.primitive.name == "dot_general"]
+    assert all(precision.upper() in str(eqn.params["precision"]) for eqn in products)
+    assert any(eqn.invars[0].aval.dtype == jnp.float32 for eqn in products)
+
+
+@pytest.mark.parametrize(("op", "reduction"), [("cross entropy", "none"), ("any loss", "sum")])
+def test_no_derivative_reads_the_padding(rng, op, reduction):
+    labels = rng.integers(4, size=7)
+    ours, stock = {
+        "cross entropy": (
+            partial(linear_cross_entropy, labels=labels),
+            lambda hidden, kernel, bias: linear_loss(hidden, kernel, labels, bias),
+        ),
+        "any loss": (
+            partial(jaxops.linear_loss, lambda x: jnp.sin(x).sum(1)),
+            lambda hidden, kernel, bias: jnp.sin(hidden @ kernel + bias).sum(1),
+        ),
+    }[op]
+
+    def padded(hidden, kernel, bias):
+        kernel, bias = (jnp.concatenate([x, nan * x], -1) for x in (kernel, bias))
+        options = {"reduction": reduction, "num_classes": 4, "chunk_size": 5}
+        return ours(hidden, kernel, bias=bias, **options).sum()
+
+    def derivatives(loss, hidden, kernel, bias):
+        args = hidden, kernel, bias
+        curvature = jax.jvp(jax.grad(lambda x, *rest: loss(x, *rest) ** 2), args, args)[1]
+        return jax.jvp(jaxops.forward_mode(loss), args, args)[1], curvature
+
+    args = normal(rng, 7, 2), normal(rng, 2, 4), normal(rng, 4)
+    losses = padded, lambda *args: stock(*args).sum()
+    close(*(jax.jit(partial(derivatives, loss))(*args) for loss in losses), 1e-4, 1e-4)
 
 
 def test_unrolled_loops(rng, monkeypatch):

@@ -14,7 +14,19 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from benchmarks.hlo_cost import cost
 from jaxops import linear_loss
-from tests.helpers import close, equal, inf, mesh, nan, normal, pull, run, run_in_float64
+from tests.helpers import (
+    close,
+    equal,
+    inf,
+    mesh,
+    nan,
+    normal,
+    pull,
+    run,
+    run_in_float64,
+    temporaries,
+    workspace,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -267,12 +279,13 @@ def test_each_device_walks_its_own_tokens(rng):
     heights = set()
 
     def fun(logits):
-        heights.add(logits.shape)
+        jax.debug.callback(lambda x: heights.add(x.shape), logits)
         return logits.sum(-1)
 
     split = NamedSharding(mesh(data=2, model=2), P("data", "model"))
     hidden, kernel = normal(rng, 24, 3), normal(rng, 3, 8)
     close(linear_loss(fun, hidden, kernel, logits_sharding=split), (hidden @ kernel).sum(-1))
+    jax.effects_barrier()
     assert heights == {(6, 8)}
 
 
@@ -324,6 +337,83 @@ def test_a_closure_that_alone_varies_across_devices(rng):
     )
     stock = jax.vmap(lambda x, t: lane(lambda f, x, w: f(x @ w), x, t)[0], (None, 0))
     close(run(ours, hidden, t), run(stock, hidden, t), *LOOSE)
+
+
+def test_a_closure_that_is_split_like_the_classes(rng):
+    def loss(head, hidden, kernel, gains):
+        return head(lambda x: jax.nn.logsumexp(x * gains, -1), hidden, kernel)
+
+    args = normal(rng, 10, 3), normal(rng, 3, 6), normal(rng, 6)
+    with jax.set_mesh(mesh("Explicit", data=2, model=2)):
+        placed = jax.device_put(args, (P("data"), P(None, "model"), P("model")))
+        found = run(partial(loss, partial(linear_loss, chunk_size=3)), *placed)
+    close(found, run(partial(loss, lambda f, x, w: f(x @ w)), *args), *LOOSE)
+
+
+def test_a_row_that_tokens_share_is_not_copied_for_each():
+    def mean(hidden, kernel, offsets):
+        def fun(logits, offsets):
+            return jax.nn.logsumexp(logits + offsets, -1)
+
+        return linear_loss(fun, hidden, kernel, offsets, reduction="mean", chunk_size=256)
+
+    shapes = (4, 2048, 8), (8, 4096), (4, 1, 4096)
+    needed = temporaries(jax.grad(mean, (0, 2)), *(jax.ShapeDtypeStruct(s, "f") for s in shapes))
+    assert needed < 4 * (4 * 2048 * 4096) / 4 + workspace()
+
+
+@pytest.mark.parametrize("tokens", [3, 7], ids=["all logits", "a walk"])
+def test_only_what_is_learned_is_differentiated(rng, tokens):
+    """Neither the loop nor the callback has a transpose."""
+
+    def loss(head, hidden, gain, targets, start):
+        def fun(logits, targets):
+            doubled = jax.lax.while_loop(lambda x: x < 5, lambda x: 2 * x, start)
+            root = partial(jax.pure_callback, np.sqrt, jax.ShapeDtypeStruct((), "float32"))
+            return jnp.sin(gain * logits).sum(-1) * jax.lax.map(root, targets) * doubled
+
+        return head(fun, hidden, kernel, targets).sum()
+
+    kernel, targets = normal(rng, 2, 4), np.float32(rng.uniform(1, 2, tokens))
+    args = normal(rng, tokens, 2), 0.5, targets, 1.0
+    heads = linear_loss, lambda f, x, w, targets: f(x @ w, targets)
+    close(*(jax.jit(jax.grad(partial(loss, head), (0, 1)))(*args) for head in heads), *LOOSE)
+
+
+def test_second_derivatives_beside_rows_that_do_not_count(rng):
+    """The last chunk has a filler row, and the function has no derivative at logits of zero."""
+
+    def fun(power, logits):
+        return (logits / jnp.linalg.norm(logits, axis=-1, keepdims=True) ** power)[:, 0]
+
+    def ours(where, hidden, kernel, power):
+        options = {"where": where, "reduction": "sum", "chunk_size": 4}
+        return linear_loss(partial(fun, power), hidden, kernel, **options)
+
+    def stock(where, hidden, kernel, power):
+        return fun(power, hidden @ kernel).sum(where=where)
+
+    def second(loss, masks, *args):
+        def total(*args):
+            return jax.vmap(lambda where: loss(where, *args))(masks).sum()
+
+        def length(*args):
+            return sum((g**2).sum() for g in jax.grad(total, (0, 1, 2))(*args))
+
+        return jax.grad(length, (0, 1, 2))(*args)
+
+    masks = np.stack([np.arange(7) >= 0, np.arange(7) % 3 == 1, np.arange(7) < 0])
+    args = masks, normal(rng, 7, 2), normal(rng, 2, 3), 1.0
+    close(*(jax.jit(partial(second, loss))(*args) for loss in (ours, stock)), 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+def test_one_column_of_a_cumsum(chunk_size):
+    def total(hidden):
+        options = {"reduction": "sum", "chunk_size": chunk_size}
+        return linear_loss(lambda x: jnp.cumsum(x, -1)[:, 3], hidden, np.eye(7), **options)
+
+    equal(jax.grad(total)(np.ones((2, 7), np.float32)), [[1, 1, 1, 1, 0, 0, 0]] * 2)
 
 
 def test_an_infinite_loss_of_weight_zero():

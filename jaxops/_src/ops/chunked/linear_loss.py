@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ def _as_rows(x: Array, hidden: Array) -> tuple[Array, Callable[[Array], Array]]:
         return rows, lambda rows: rows.reshape(rows.shape[0], *shape)
 
     table = gathered(widen(x) if is_float(x) else x).reshape(count, *shape)
-    table = vary_together([table, hidden])[0]
+    table = cast(Array, vary_together([table, hidden])[0])
 
     def look_up(numbers: Array) -> Array:
         # On an explicit mesh, `vmap` can map a gather only if it maps the array with the indices.

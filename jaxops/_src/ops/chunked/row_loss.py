@@ -1,6 +1,6 @@
 """The loss behind `linear_loss`: a user's function, which JAX differentiates in each tile."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -101,7 +101,7 @@ class _Traced:
     learned: tuple[list[bool], bool, tuple[bool, ...]] = ([], False, ())
     """A flag for each array among a program's arguments."""
 
-    def differentiating(self, logits: bool, params: Any, per_token: Sequence[bool]) -> "_Traced":
+    def differentiating(self, logits: bool, params: Any, per_token: Any) -> "_Traced":
         if self.gradient_error and any((logits, *params, *per_token)):
             raise ValueError(self.gradient_error)
         return replace(self, learned=(list(params), logits, tuple(per_token)))

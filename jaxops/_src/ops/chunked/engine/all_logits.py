@@ -88,6 +88,7 @@ def at_once(
     precision, where = jax.config.jax_default_matmul_precision, rows.where
     if not isinstance(loss, TracedLoss):
         return _of_tile(_tile(precision, rows, columns), params, loss=loss)
-    rows = rows._replace(hidden=with_stand_ins(masked(rows.hidden, where), where), where=None)
-    tile = _tile(precision, rows, columns)._replace(where=where)
-    return _of_traced_tile(tile, params, loss=loss)
+    # All that passes through `_tile` gets a tangent, and would count as learned.
+    hidden = with_stand_ins(masked(rows.hidden, where), where)
+    tile = _tile(precision, rows._replace(hidden=hidden, where=None, per_token=()), columns)
+    return _of_traced_tile(tile._replace(where=where, per_token=rows.per_token), params, loss=loss)

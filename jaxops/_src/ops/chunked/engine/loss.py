@@ -3,7 +3,7 @@
 Whatever it finds for each token is a matrix with a row for each, and mostly with one column.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from jax import Array
@@ -145,9 +145,7 @@ class RowLoss(Protocol):
 class TracedLoss(Protocol):
     """What a `RowLoss` becomes. JAX differentiates it, and may be unable to by some arguments."""
 
-    def differentiating(
-        self, logits: bool, params: Any, per_token: Sequence[bool]
-    ) -> ChunkLoss[Any, Any]:
+    def differentiating(self, logits: bool, params: Any, per_token: Any) -> ChunkLoss[Any, Any]:
         """The loss, with cotangents for only those arrays whose flag is set."""
 
 
