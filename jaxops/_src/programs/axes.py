@@ -192,6 +192,11 @@ def _unrelated(eqn: Any) -> Axes:
     return _mixing(eqn, range(max(_ranks([*eqn.invars, *eqn.outvars]), default=0)))
 
 
+def _io_callback(eqn: Any) -> Axes | None:
+    """One that returns nothing can change nothing."""
+    return None if eqn.outvars else _unrelated(eqn)
+
+
 def _dot(eqn: Any) -> Axes:
     summed, batch = eqn.params["dimension_numbers"]
     result: list[Hashable] = list(range(len(batch[0])))
@@ -291,7 +296,7 @@ _ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan a
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
     sub tan tanh tanpi threefry2x32 threefry4x32 xor zeros_like zeta"""
 
-_TABLE: dict[str, Callable[[Any], Axes]] = {
+_TABLE: dict[str, Callable[[Any], Axes | None]] = {
     _ELEMENTWISE: _elementwise,
     COPIES: _pairwise,
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor": (
@@ -323,6 +328,7 @@ _TABLE: dict[str, Callable[[Any], Axes]] = {
     "reshape": _reshape,
     "iota": _iota,
     "check dce_sink debug_callback debug_print inspect_sharding rng_uniform": _unrelated,
+    "io_callback": _io_callback,
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
     "gather scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub": indexing,
@@ -334,6 +340,6 @@ _RULES = {name: rule for names, rule in _TABLE.items() for name in names.split()
 
 
 def axes(eqn: Any) -> Axes | None:
-    """The axes of an equation without `subprograms`, or `None` if its primitive is unknown."""
+    """The axes of an equation without `subprograms`, or `None` if they are unknown."""
     rule = _RULES.get(eqn.primitive.name)
     return None if rule is None else rule(eqn)

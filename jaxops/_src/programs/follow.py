@@ -111,20 +111,18 @@ class Follower:
         if steps[0] != steps[1] or len(consts) != len(other_consts):
             other, other_consts = jaxpr, consts
         env = dict(zip(jaxpr.invars, inputs, strict=True))
-        given = zip(jaxpr.constvars, zip(consts, other_consts, strict=True), strict=False)
-        constants = dict(given)
+        constants = dict(zip(jaxpr.constvars, zip(consts, other_consts, strict=True), strict=True))
 
         def read(v: Any, other: Any, path: Path) -> Dependence:
             if 0 in shape_of(v):
                 return Dependence()
             if not isinstance(v, Literal) and v in env:
                 return env[v]
-            values = (
-                (v.val, getattr(other, "val", v.val)) if isinstance(v, Literal) else constants[v]
-            )
-            if _differ(*values):
+            is_literal = isinstance(v, Literal)
+            value, twin = (v.val, getattr(other, "val", v.val)) if is_literal else constants[v]
+            if _differ(value, twin):
                 return Dependence(fault=Fault(Cause.COUNT, path))
-            return _of_constant(values[0], shape_of(v), self.count)
+            return _of_constant(value, shape_of(v), self.count)
 
         for eqn, same in zip(jaxpr.eqns, other.eqns, strict=True):
             same, inner = same if len(same.invars) == len(eqn.invars) else eqn, (*path, eqn)

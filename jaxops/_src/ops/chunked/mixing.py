@@ -147,7 +147,10 @@ def _examine(
 
 
 def _whole_batches(fault: Fault | None, count: int) -> int | None:
-    """A larger count at which `lax.map(..., batch_size=)` would not slice off a remainder."""
+    """A larger count at which `lax.map(..., batch_size=)` would not slice off a remainder.
+
+    A function that slices the tokens for another reason does so at that count too.
+    """
     if fault is None or not fault.path or fault.path[-1].primitive.name != "slice":
         return None
     params = fault.path[-1].params
@@ -156,7 +159,7 @@ def _whole_batches(fault: Fault | None, count: int) -> int | None:
 
 
 def check_mixing(trace: Callable[[int], Any], count: int) -> Checked:
-    """Raises a `ValueError` if a function mixes tokens.
+    """Raises a `ValueError` if a function mixes tokens, and warns if it cannot tell.
 
     Args:
         trace: Gives its jaxpr for a number of tokens, which lead in all inputs and results.
