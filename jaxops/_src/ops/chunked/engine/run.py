@@ -38,6 +38,7 @@ from jaxops._src.ops.chunked.engine.loss import (
 )
 from jaxops._src.ops.chunked.engine.plan import has_many_tokens
 from jaxops._src.ops.chunked.engine.rule import Inputs, Options, walked
+from jaxops._src.ops.chunked.engine.tile import zero_rows
 from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import Reduction, check_reduction, mean_factor
 from jaxops._src.programs.follow import is_followed
@@ -107,7 +108,7 @@ def _of_rows(
         found = walked(operands, shares, labels=labels, where=where, options=options)
         return options.axis.sum(found)
 
-    def at_once() -> _Found:
+    def at_once(where: Array | None = where) -> _Found:
         inputs = Inputs(operands, shares, labels, where, options)
         results, aux = all_logits.at_once(
             options.loss, inputs.rows, inputs.columns, operands.params
@@ -117,7 +118,7 @@ def _of_rows(
     if only_walks:
         return walk()
     if is_followed.value:  # by a `linear_loss` whose function calls this loss
-        return at_once()
+        return zero_rows(at_once(None), where if shares is None else None)
     # All logits are smaller than a gradient of the kernel for each lane of a `vmap`.
     shared = lanes_share(kernel, (operands, tokens)) & is_differentiated(kernel)
     # On JAX 0.10 a branch would hand the kernel on as its own residual, which a `scan` stacks.

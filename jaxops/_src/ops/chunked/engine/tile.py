@@ -12,7 +12,6 @@ from jaxops._src.core.dtypes import DType, float_type, wide_type
 from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
-from jaxops._src.programs.follow import is_followed
 
 Extra = TypeVar("Extra")
 T = TypeVar("T")
@@ -59,7 +58,7 @@ def with_stand_ins(x: Array, where: Array | None) -> Array:
 
     A user's function may have no derivative at a row of zeros, or at what a masked row holds.
     """
-    if where is None or where.shape[0] == 0 or is_followed.value:
+    if where is None or where.shape[0] == 0:
         return x
     return jnp.where(where, x, lax.stop_gradient(x[where[:, 0].argmax()][None]))
 
