@@ -5,7 +5,7 @@ tuning for the CPU. `docs/adding-an-op.md` describes the habits that this works 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +19,9 @@ from jaxops._src.core.lanes import max_over_lanes
 from jaxops._src.core.sharding import vary_together
 from jaxops._src.numerics.guarded import finite
 from jaxops._src.numerics.polynomials import polynomial
+from jaxops._src.programs.control_flow import equations
+from jaxops._src.programs.follow import is_followed
+from jaxops._src.programs.jaxprs import evaluate, rewrite
 
 T = TypeVar("T")
 _Unary = Callable[[Array], Array]
@@ -63,6 +66,8 @@ def seal(x: Array) -> Array:
 
 def shortcut(applies: Array, known: T, compute: Callable[[], T], plain: Callable[[], T]) -> T:
     """`plain()`. The CPU branches to `known` or `compute()`; a GPU would wait for the host."""
+    if is_followed.value:
+        return plain()
     return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=plain)
 
 
@@ -174,6 +179,28 @@ def rounded_and_summed(stored: Array, summed: Array) -> tuple[Array, Array]:
 def unless(fails: Array, found: T, repair: Callable[[], T]) -> T:
     """`found`, or `repair()` if it fails. With the branches the other way, XLA:GPU copies it."""
     return lax.cond(~fails, lambda: found, repair)
+
+
+def with_fenced_cumsums(fun: Callable[..., T]) -> Callable[..., T]:
+    """`fun`, with a barrier after each `cumsum` outside its loops and custom rules.
+
+    The transpose of `cumsum(x, 1)[:, i]` pads one column and sums over windows of the result. The
+    XLA of JAX 0.10 and 0.11 merges the two steps, and then loses the padding.
+    """
+
+    def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        inner = equations(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else ()
+        if any(each.primitive.name == "cumsum" for each in inner):
+            return rewrite(eqn.params["jaxpr"], rule, operands)
+        results = evaluate(eqn, *operands)
+        return lax.optimization_barrier(results) if eqn.primitive.name == "cumsum" else results
+
+    def fenced(*args: Any) -> T:
+        program, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+        results = rewrite(program, rule, jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return fenced if jax.__version_info__ < (0, 12, 1) else fun
 
 
 # The functions below are spelled out in arithmetic, for float32. On their narrow domains that is

@@ -4,14 +4,18 @@ When the lanes of a `vmap` share a kernel, a backward rule forms its gradient in
 JAX sums them. JAX's own rule for the product sums as it multiplies.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxops._src.core.arrays import masked
 from jaxops._src.core.rule import differentiable
 from jaxops._src.numerics import platform
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary
-from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, zero_rows
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary, TracedLoss
+from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, with_stand_ins, zero_rows
 
 
 def _value(
@@ -36,25 +40,41 @@ def _backward(
     return none._replace(products=dx, columns=columns, per_token=drows or none.per_token), dparams
 
 
+def _selectively(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """One of the two passes, for a loss that has to know what is differentiated."""
+
+    def call(*args: Any, loss: TracedLoss, learned: Any, foreseen: bool = True) -> Any:
+        tile, params = learned
+        logits = bool(tile.products or tile.columns.bias)
+        return fun(*args, loss=loss.differentiating(logits, params, tile.per_token))
+
+    return call
+
+
 _of_tile = differentiable(_value, _backward, has_aux=True)
+_of_traced_tile = differentiable(
+    _selectively(_value), _selectively(_backward), has_aux=True, selective=True
+)
 
 
 def _filled(rows: Rows[None], fill: float) -> Rows[None]:
     return rows._replace(hidden=jnp.where(jnp.isfinite(rows.hidden), rows.hidden, fill))
 
 
-@jax.custom_jvp
-def _tile(rows: Rows[None], columns: Columns) -> Tile:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tile(precision: str | None, rows: Rows[None], columns: Columns) -> Tile:
     """A token that is not finite gets NaN, which reaches the kernel only through a cotangent."""
     return Tile.of(_filled(rows, jnp.nan), columns)
 
 
 @_tile.defjvp
 def _(
-    primals: tuple[Rows[None], Columns], tangents: tuple[Rows[None], Columns]
+    precision: str | None, primals: tuple[Rows[None], Columns], tangents: tuple[Rows[None], Columns]
 ) -> tuple[Tile, Tile]:
     rows, columns = primals
-    return _tile(rows, columns), jax.jvp(Tile.of, (_filled(rows, 0), columns), tangents)[1]
+    with jax.default_matmul_precision(precision):  # the rule is traced later than the call
+        tangent = jax.jvp(Tile.of, (_filled(rows, 0), columns), tangents)[1]
+        return _tile(precision, rows, columns), tangent
 
 
 def at_once(
@@ -62,5 +82,13 @@ def at_once(
 ) -> tuple[Results, object]:
     """The results of each token, and those without a gradient."""
     if columns.own is not None:  # the padding may hold anything
-        columns = columns._replace(kernel=masked(columns.kernel, columns.counted))
-    return _of_tile(_tile(rows, columns), params, loss=loss)
+        by_class = columns.kernel, columns.bias
+        kernel, bias = jax.tree.map(partial(masked, where=columns.counted), by_class)
+        columns = columns._replace(kernel=kernel, bias=bias)
+    precision, where = jax.config.jax_default_matmul_precision, rows.where
+    if not isinstance(loss, TracedLoss):
+        return _of_tile(_tile(precision, rows, columns), params, loss=loss)
+    # All that passes through `_tile` gets a tangent, and would count as learned.
+    hidden = with_stand_ins(masked(rows.hidden, where), where)
+    tile = _tile(precision, rows._replace(hidden=hidden, where=None, per_token=()), columns)
+    return _of_traced_tile(tile._replace(where=where, per_token=rows.per_token), params, loss=loss)

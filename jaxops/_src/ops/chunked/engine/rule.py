@@ -17,7 +17,15 @@ from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.ops.chunked.engine import by_classes, by_tokens, kept
 from jaxops._src.ops.chunked.engine.devices import ClassAxis
 from jaxops._src.ops.chunked.engine.loops import Window, zeros
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Head, Operands, Params, Results, Summary
+from jaxops._src.ops.chunked.engine.loss import (
+    ChunkLoss,
+    Head,
+    Operands,
+    Params,
+    Results,
+    Summary,
+    TracedLoss,
+)
 from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form, Plan, choose
 from jaxops._src.ops.chunked.engine.tile import (
     Columns,
@@ -26,12 +34,15 @@ from jaxops._src.ops.chunked.engine.tile import (
     Gradients,
     Learned,
     Rows,
+    constant_outside,
     zero_rows,
 )
 from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
 
 T = TypeVar("T")
 _NOTHING = Learned(hidden=False, kernel=False, bias=False, params=False)
+#: The matmul precisions that ask no more of an operand than bfloat16 gives.
+_COARSE = (None, "default", "bfloat16", "BF16_BF16_BF16", "BF16_BF16_F32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +53,19 @@ class Options(Generic[Params, Summary]):
     chunk_size: int | None
     axis: ClassAxis
     lanes: int
-    exact_products: bool
-    """Whether the caller asked for the highest matmul precision. The rule is traced later."""
+    precision: str | None
+    """The default matmul precision of the call. The rule is traced later, maybe under another."""
     num_classes: int | None
     """The classes that exist, if the kernel has more columns."""
     skips: bool
     """Whether the mask is worth sorting the tokens by."""
+
+    def differentiating(self, flags: Operands[Any]) -> "Options[Params, Summary]":
+        """With a loss that knows which operands get a gradient, if it needs to."""
+        if not isinstance(self.loss, TracedLoss):
+            return self
+        loss = self.loss.differentiating(any(flags.head), flags.params, flags.per_token)
+        return dataclasses.replace(self, loss=loss)
 
 
 class _Saved(NamedTuple, Generic[Params, Summary]):
@@ -107,7 +125,8 @@ class Inputs(Generic[Params, Summary]):
             in_backward=in_backward,
             chunk_size=self.options.chunk_size,
             kernel_itemsize=kernel.dtype.itemsize,
-            bfloat16=float_type(hidden, kernel) == jnp.bfloat16 and not self.options.exact_products,
+            bfloat16=float_type(hidden, kernel) == jnp.bfloat16
+            and self.options.precision in _COARSE,
         )
         return choose(call, CPU), choose(call, ACCELERATOR)
 
@@ -172,6 +191,7 @@ def _forward(
     learned: tuple[Operands[Params], bool],
     options: Options[Params, Summary],
 ) -> tuple[tuple[Results, object], _Saved[Params, Summary]]:
+    options = options.differentiating(learned[0])
     inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
     walk = functools.partial(_walk_forward, inputs, wanted)
     saved = _on_each_platform(walk, inputs.plans(wanted), operands.head.hidden)
@@ -193,6 +213,7 @@ def _backward(
     foreseen: bool,
     options: Options[Params, Summary],
 ) -> tuple[Operands[Params], Array | None]:
+    options = options.differentiating(learned[0])
     inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
     losses, (hidden, kernel, _) = inputs.results(saved.summary)[0].losses, operands.head
     if g.losses is None:
@@ -227,11 +248,25 @@ def _backward(
     head, dparams, drows = platform.tuned(finished, *plans)
     if head.hidden is not None and hidden.dtype != head.hidden.dtype:
         head = head._replace(hidden=options.axis.balance(head.hidden, kernel))
+    if options.num_classes:  # forward mode transposes this rule, and the padding may have tangents
+        fixed = functools.partial(constant_outside, where=inputs.columns.counted)
+        head = Gradients(head.hidden, *jax.tree.map(fixed, (head.kernel, head.bias)))
     found = {"head": Head._make(head), "params": dparams, "per_token": drows}
     return _nones(operands)._replace(**cast(Any, found)), dshares
+
+
+def _at_its_precision(fun: Callable[..., T]) -> Callable[..., T]:
+    def call(*args: Any, options: Options[Any, Any], **keywords: Any) -> T:
+        precision = options.precision or jax.config.jax_default_matmul_precision
+        with jax.default_matmul_precision(precision):
+            return fun(*args, options=options, **keywords)
+
+    return call
 
 
 #: `walked(operands, shares, labels=, where=, options=)` gives each token's `Results`, or with
 #: `shares` the weighted sum of their losses, and then the results without a gradient. Of the
 #: devices that share the classes, only the first has them.
-walked = differentiable(_forward, _backward, has_aux=True, selective=True)
+walked = differentiable(
+    _at_its_precision(_forward), _at_its_precision(_backward), has_aux=True, selective=True
+)
