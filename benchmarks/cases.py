@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import jaxops
-from benchmarks.table import OPS, Op, draw, through_eigh, through_svd
+from tests.table import OPS, Op, draw, through_eigh, through_svd
 
 Function = Callable[..., Any]
 Size = tuple[int, int]

@@ -13,7 +13,7 @@ from benchmarks import compilers
 from benchmarks.cases import OF_ONE_OP, SIZES, Case, Function
 from benchmarks.hlo_cost import cost
 from benchmarks.jax_entrants import value_and_vjp, widened
-from benchmarks.table import OPS
+from tests.table import OPS
 
 
 def _lower(devices: Sequence[Any], case: Case, fun: Function, args: Any, dtype: str) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from benchmarks.table import OPS, cotangent
+from tests.table import OPS, cotangent
 
 inf, nan = np.inf, np.nan
 

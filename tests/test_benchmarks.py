@@ -16,7 +16,7 @@ from benchmarks.race import pose, race
 from benchmarks.regressions import worse
 from benchmarks.results import Run
 from benchmarks.summary import summary
-from benchmarks.table import OPS
+from tests.table import OPS
 
 SIGMOID = next(case for case in CASES if case.op == "sigmoid")
 

@@ -12,10 +12,10 @@ from jax import grad, lax
 from jax.scipy.special import xlogy
 
 import jaxops
-from benchmarks.table import through_eigh, through_svd
 from jaxops._src.debugging.causes import AT_THE_EDGE, OTHERS, OVERFLOWS, UNDER_A_WHERE
 from jaxops.debug import find_nan
 from tests.helpers import close, inf
+from tests.table import through_eigh, through_svd
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from benchmarks.table import linear_loss
 from tests.helpers import close, mesh, normal
+from tests.table import head_cross_entropy
 
 
 def main(address, rank):
@@ -35,7 +35,7 @@ def main(address, rank):
 
     def stock_loss(params, x, labels):
         hidden = jax.nn.standardize(x, 0) * params["scale"]
-        return linear_loss(hidden, params["kernel"], labels).mean()
+        return head_cross_entropy(hidden, params["kernel"], labels).mean()
 
     @jax.jit
     def step(params, *batch):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.table import shape
 from tests.helpers import close, equal, for_each, pull, run
+from tests.table import shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.table import OPS, shape
 from tests.helpers import close, f64
+from tests.table import OPS, shape
 
 SHORT = {"b": 2, "f": 6, "m": 2, "v": 4}
 

@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.table import cotangent, shape
 from tests.helpers import close, for_each, mesh, run
+from tests.table import cotangent, shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -9,10 +9,10 @@ import pytest
 from jax import export
 
 import jaxops
-from benchmarks.table import OPS, SIZES, cotangent, shape
 from jaxops._src.checking.rule_checks import CHECKS
 from jaxops.testing import check_rule
 from tests.helpers import close, for_each, pull, run
+from tests.table import OPS, SIZES, cotangent, shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

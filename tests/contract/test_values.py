@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.table import NOT_DIFFERENTIABLE, OPS, SIZES, cotangent, shape
 from tests.helpers import close, equal, f64, for_each, inf, nan, pull, run, temporaries
+from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, cotangent, shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

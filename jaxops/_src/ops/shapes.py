@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
@@ -78,5 +77,7 @@ def broadcast_dynamic_shape(a: ArrayLike, b: ArrayLike) -> Array:
 
     left, right = (jnp.asarray(x.astype(dtype)) for x in shapes.values())
     result, valid = _broadcast(jnp, left, right)
+    from jax.experimental import checkify  # here, so that `import jaxops` does not depend on it
+
     checkify.debug_check(valid, _MISMATCH, left, right)
     return jnp.where(valid, result, ~jnp.zeros((), dtype))

@@ -9,8 +9,8 @@ import pytest
 
 import jaxops
 from benchmarks.race import relative_error
-from benchmarks.table import distillation, linear_loss
 from tests.helpers import close, f64, nan, normal, pull, run, run_in_float64
+from tests.table import distillation, head_cross_entropy
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -22,7 +22,7 @@ LOOSE = (1e-4, 2e-5)
 def test_scattered_masks_with_chunks_that_overlap(rng, reduction, distil):
     hidden, kernel, weights = normal(rng, 2, 11, 4), normal(rng, 4, 13), normal(rng, 11) ** 2
     labels, teacher = rng.integers(13, size=(2, 11)), (normal(rng, 2, 11, 3), normal(rng, 3, 13))
-    op, reference, extra = jaxops.linear_cross_entropy, linear_loss, (labels,)
+    op, reference, extra = jaxops.linear_cross_entropy, head_cross_entropy, (labels,)
     if distil:
         op, reference, extra = jaxops.linear_distillation_loss, partial(distillation, "kl"), teacher
 
@@ -59,7 +59,7 @@ class TestBfloat16Products:
             options = {"reduction": reduction, "chunk_size": chunk_size}
             return jaxops.linear_cross_entropy(*args, **given, **options).mean()
 
-        exact = run_in_float64(lambda *args: linear_loss(*args, **given).mean(), *args, g=1)
+        exact = run_in_float64(lambda *args: head_cross_entropy(*args, **given).mean(), *args, g=1)
         with jax.default_matmul_precision(None):
             found = run(ours, *args, g=1)
         assert relative_error(found, exact) < 3e-3

@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks.race import relative_error
-from benchmarks.table import cotangent, cross_entropy, distillation, linear_loss, token_stats
 from jaxops import linear_cross_entropy
 from jaxops._src.ops.chunked.engine import plan, rule
 from jaxops._src.ops.chunked.engine.loss import Traits
@@ -19,6 +18,7 @@ from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form
 from jaxops._src.ops.chunked.engine.tile import Learned
 from jaxops._src.programs.control_flow import equations
 from tests.helpers import close, equal, f64, inf, mesh, nan, normal, pull, run, run_in_float64
+from tests.table import cotangent, cross_entropy, distillation, head_cross_entropy, token_stats
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -122,7 +122,7 @@ def test_each_form_is_accurate_under_a_mask(rng, request, settings, walk, device
         return linear_cross_entropy(hidden, kernel, junk, **given, **options, logits_sharding=split)
 
     def stock(where, hidden, kernel, bias):
-        losses = where * weights * linear_loss(hidden, kernel, labels, bias, **options)
+        losses = where * weights * head_cross_entropy(hidden, kernel, labels, bias, **options)
         return losses if reduction == "none" else losses.sum() / (where * weights).sum()
 
     def both(fun, where, *args):
@@ -152,7 +152,9 @@ def _stepper(walk, labels, **options):
         return pull(lambda hidden: fun(hidden, kernel, labels, bias=bias), hidden)
 
     def stock(*args, bias):
-        return getattr(jnp, "mean" if reduction == "mean" else "asarray")(linear_loss(*args, bias))
+        return getattr(jnp, "mean" if reduction == "mean" else "asarray")(
+            head_cross_entropy(*args, bias)
+        )
 
     def exact(*args):
         with jax.enable_x64(True):
@@ -175,7 +177,9 @@ def test_one_pass_survives_logits_far_from_its_guess(rng, settings, walk, device
         found, expected = ours(hidden, kernel, bias), exact(hidden, kernel, bias)
         close(found[0], expected[0], 2e-6, 1e-7 * height)
         assert relative_error(found[1:], expected[1:]) < 3e-3
-        losses = run_in_float64(lambda *x: linear_loss(*x[:2], labels, x[2]), hidden, kernel, bias)
+        losses = run_in_float64(
+            lambda *x: head_cross_entropy(*x[:2], labels, x[2]), hidden, kernel, bias
+        )
         close(evaluate(bias), losses[0], 2e-6, 1e-7 * height)
 
 
@@ -322,7 +326,7 @@ def test_one_pass_composes_with_transforms(rng, settings, walk, transform):
         return jax.grad(lambda *x: jnp.vdot(gradient(*x)[0], along[0]), (0, 1))(hidden, kernel)
 
     def stock(*args):
-        losses = linear_loss(*args, labels)
+        losses = head_cross_entropy(*args, labels)
         return losses.mean() if reduction == "mean" else losses
 
     ours = partial(linear_cross_entropy, labels=labels, reduction=reduction)
@@ -343,7 +347,7 @@ def test_one_call_may_be_differentiated_in_several_ways(rng):
         )
 
     ours = jax.jit(partial(linear_cross_entropy, labels=labels, reduction="mean"))
-    expected = run(partial(both, lambda *x: linear_loss(*x, labels).mean()), hidden, kernel)
+    expected = run(partial(both, lambda *x: head_cross_entropy(*x, labels).mean()), hidden, kernel)
     close(run(partial(both, ours), hidden, kernel), expected)
 
 
@@ -366,7 +370,7 @@ def test_no_derivative_reads_the_padding(rng, op, reduction):
     ours, stock = {
         "cross entropy": (
             partial(linear_cross_entropy, labels=labels),
-            lambda hidden, kernel, bias: linear_loss(hidden, kernel, labels, bias),
+            lambda hidden, kernel, bias: head_cross_entropy(hidden, kernel, labels, bias),
         ),
         "any loss": (
             partial(jaxops.linear_loss, lambda x: jnp.sin(x).sum(1)),
@@ -401,6 +405,6 @@ def test_unrolled_loops(rng, monkeypatch):
             return linear_cross_entropy(hidden, table.T, labels, **options).sum()
 
         def stock(hidden, table, where=where):
-            return linear_loss(hidden, table.T, labels).sum(where=where)
+            return head_cross_entropy(hidden, table.T, labels).sum(where=where)
 
         close(run(ours, hidden, table), run(stock, hidden, table), 1e-4, 1e-5)

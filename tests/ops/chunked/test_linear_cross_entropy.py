@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy, softmax_cross_entropy
 from tests.helpers import close, inf, nan, normal, run, run_in_float64
+from tests.table import head_cross_entropy
 
 for_each_form = pytest.mark.parametrize("reduction", ["none", "sum"])
 
@@ -21,7 +21,7 @@ def test_sizes_that_no_chunk_divides(rng, reduction, classes, chunk_size):
     hidden, kernel = normal(rng, 3, 7, 6), normal(rng, 6, classes)
     labels = np.append(rng.integers(classes, size=19), [0, classes - 1]).reshape(3, 7)
     ours = partial(linear_cross_entropy, labels=labels, reduction=reduction, chunk_size=chunk_size)
-    stock = _reduced(partial(linear_loss, labels=labels), reduction)
+    stock = _reduced(partial(head_cross_entropy, labels=labels), reduction)
     close(run(ours, hidden, kernel), run_in_float64(stock, hidden, kernel), 1e-4, 2e-5)
 
 
@@ -39,7 +39,7 @@ def test_a_bias_of_minus_infinity_masks_classes(rng, reduction, softcap):
             hidden, kernel, labels + 4, bias=bias, reduction=reduction, chunk_size=3, **options
         )
 
-    stock = _reduced(lambda h, w, b: linear_loss(h, w, labels, b, **options), reduction)
+    stock = _reduced(lambda h, w, b: head_cross_entropy(h, w, labels, b, **options), reduction)
     close(run(padded, hidden, kernel, bias), run(stock, hidden, kernel, bias), 1e-4, 1e-5)
 
 
@@ -49,7 +49,9 @@ def test_half_precision_accumulates_in_float32(rng, reduction, half):
     labels = rng.integers(200, size=300)
     ours = partial(linear_cross_entropy, labels=labels, reduction=reduction, chunk_size=8)
     y, *grads = run(ours, hidden, kernel)
-    exact = run_in_float64(_reduced(partial(linear_loss, labels=labels), reduction), hidden, kernel)
+    exact = run_in_float64(
+        _reduced(partial(head_cross_entropy, labels=labels), reduction), hidden, kernel
+    )
     close(y, exact[0], atol=2e-5)
     close(grads, tuple(exact[1:]), float(jnp.finfo(half).eps) / 2 + 1e-5, 2e-5)
 
@@ -93,7 +95,7 @@ def test_a_label_out_of_range_with_a_weight_of_zero_is_left_out(rng, reduction):
         return linear_cross_entropy(hidden, kernel, labels, weights=weights, reduction=reduction)
 
     def stock(hidden, kernel, weights):
-        losses = kept * weights * linear_loss(hidden, kernel, labels * kept)
+        losses = kept * weights * head_cross_entropy(hidden, kernel, labels * kept)
         return losses if reduction == "none" else losses.sum() / (kept * weights).sum()
 
     expected = run_in_float64(stock, hidden, kernel, weights)

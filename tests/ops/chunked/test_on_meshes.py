@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.chunked import stock_linear_loss
 from benchmarks.hlo_cost import cost
-from benchmarks.table import linear_loss
 from jaxops import linear_cross_entropy, linear_distillation_loss, linear_token_stats
 from jaxops._src.ops.chunked.likelihood import Likelihood
 from tests.helpers import close, mesh, nan, normal, pull, run
+from tests.table import head_cross_entropy
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -36,7 +36,7 @@ def _ours(hidden, kernel, bias, labels, **options):
 
 
 def _stock(hidden, kernel, bias, labels):
-    return linear_loss(hidden, kernel, labels, bias, **OPTIONS)
+    return head_cross_entropy(hidden, kernel, labels, bias, **OPTIONS)
 
 
 def _run(fun, batch):

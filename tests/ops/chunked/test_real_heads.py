@@ -30,11 +30,11 @@ def _mean_of_all(logits, labels):
 LOSSES = {
     "smoothing": [
         partial(f, label_smoothing=0.2, z_loss=0.1, softcap=3.0)
-        for f in (jaxops.linear_cross_entropy, table.linear_loss)
+        for f in (jaxops.linear_cross_entropy, table.head_cross_entropy)
     ],
     "mean": [
         partial(jaxops.linear_cross_entropy, reduction="mean"),
-        lambda *args, bias: table.linear_loss(*args, bias).mean(),
+        lambda *args, bias: table.head_cross_entropy(*args, bias).mean(),
     ],
     "statistics": [
         lambda *args, f=f, **options: sum(map(jnp.float32, f(*args, **options)))

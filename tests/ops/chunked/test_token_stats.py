@@ -6,9 +6,9 @@ import mpmath as mp
 import numpy as np
 import pytest
 
-from benchmarks.table import token_stats
 from jaxops import linear_cross_entropy, linear_token_stats
 from tests.helpers import close, equal, exactly, inf, log_softmax, nan, normal, run
+from tests.table import token_stats
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

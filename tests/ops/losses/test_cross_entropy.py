@@ -9,7 +9,6 @@ import pytest
 from scipy import special
 
 import jaxops
-from benchmarks.table import cross_entropy
 from jaxops import softmax_cross_entropy
 from tests.helpers import (
     close,
@@ -20,6 +19,7 @@ from tests.helpers import (
     recorded,
     run,
 )
+from tests.table import cross_entropy
 
 LOG2 = np.log(2)
 

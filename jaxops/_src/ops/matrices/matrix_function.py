@@ -80,9 +80,8 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     vectors, values = primals
     rounding = 32 * jnp.finfo(values.dtype).eps * jnp.abs(values).max(-1, keepdims=True, initial=0)
     distinct = (values[..., 1:] - values[..., :-1] > rounding).all(-1, keepdims=True)
-    return keep_rules_in_jvp(lambda: _if_distinct(*primals)), tangents[0] * one_or_nan(
-        distinct, vectors
-    )
+    same = keep_rules_in_jvp(lambda: _if_distinct(*primals))
+    return same, tangents[0] * one_or_nan(distinct, vectors)
 
 
 @compiled

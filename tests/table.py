@@ -1,4 +1,4 @@
-"""The table of ops that drives the benchmark and the contract tests. A new op is a new row."""
+"""The table of ops that drives the contract's tests and the benchmark. A new op is a new row."""
 
 import functools
 import zlib
@@ -184,7 +184,7 @@ def _logits(hidden, kernel, bias, softcap):
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
-def linear_loss(hidden, kernel, labels, bias=0.0, softcap=None, **options):
+def head_cross_entropy(hidden, kernel, labels, bias=0.0, softcap=None, **options):
     return cross_entropy(_logits(hidden, kernel, bias, softcap), labels, **options)
 
 
@@ -451,10 +451,10 @@ OPS = [
              {"logits": "bv", "labels": "bv unit", "class_weights": "v positive", **PENALTIES},
              cross_entropy, variant="soft", raced=False),
 
-    by_class("linear_cross_entropy", PROJECTION | PENALTIES, linear_loss, labels=True,
+    by_class("linear_cross_entropy", PROJECTION | PENALTIES, head_cross_entropy, labels=True,
              options=IN_THREES, variant="per_token"),
     by_class("linear_cross_entropy", {**NARROW, **PENALTIES, "weights": "b positive"},
-             _weighted_mean(linear_loss), out="", labels=True, options=MEAN, variant="mean"),
+             _weighted_mean(head_cross_entropy), out="", labels=True, options=MEAN, variant="mean"),
     by_class("linear_token_stats", {**NARROW, "temperature": " around_one"},
              lambda **args: _mixed(*token_stats(**args)), labels=True, options=IN_THREES,
              call=lambda **args: _mixed(*jaxops.linear_token_stats(**args))),
