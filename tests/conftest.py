@@ -1,7 +1,5 @@
 import gc
 import os
-import zlib
-from collections import defaultdict
 
 import jax
 import jax.numpy as jnp
@@ -27,36 +25,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-#: Without `--full`, one case in so many runs. Primes keep a sample from having just one dtype.
-OF_THE_CONTRACT, OF_OTHER_TESTS = 29, 11
-
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every test, and not a sample")
-
-
-def _sample(name, cases):
-    """Some cases of one test. Each test starts at another one."""
-    first, start = cases[0], zlib.crc32(name.encode())
-    if first.get_closest_marker("full"):
-        return []
-    if first.get_closest_marker("never_sampled"):
-        return cases
-    step = OF_THE_CONTRACT if first.path.parent.name == "contract" else OF_OTHER_TESTS
-    of_one_op = {"ops", "frameworks"} & {*first.nodeid.split("/")}  # these may have no case at all
-    return cases[start % (step if of_one_op else min(step, len(cases))) :: step]
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Samples a run of the whole suite. Tests that are asked for by a path or by `-k` all run."""
-    if config.getoption("--full") or config.option.keyword or config.option.file_or_dir:
+    """A bare run takes the quick tier. Tests that are asked for by a path, `-k` or `-m` all run."""
+    asked = config.option
+    if asked.full or asked.keyword or asked.markexpr or asked.file_or_dir:
         return
-    tests = defaultdict(list)
-    for item in items:
-        tests[item.nodeid.partition("[")[0]].append(item)
-    kept = {item for name, cases in tests.items() for item in _sample(name, cases)}
-    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-    items[:] = [item for item in items if item in kept]
+    config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
+    items[:] = [x for x in items if not x.get_closest_marker("full")]
 
 
 @pytest.fixture
@@ -108,6 +88,6 @@ def plain_forms():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_executables():
-    """Thousands of compiled programs would exhaust a process's memory mappings."""
+    """Thousands of compiled programs would exhaust a process's 65,530 memory mappings."""
     yield
     jax.clear_caches()

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import optax
 
 import jaxops
 
-SIZES = {"b": 8, "f": 6, "m": 3, "v": 10}  # batch, features, other points, vocabulary
+#: The batch, features, other points, very few features, and the vocabulary.
+SIZES = {"b": 8, "f": 6, "m": 3, "n": 2, "v": 10}
 DOMAINS = {
     "real": lambda rng, shape: rng.standard_normal(shape) * 1.5,
     "positive": lambda rng, shape: rng.uniform(0.5, 2, shape),
@@ -61,15 +62,19 @@ class Op:
         return f"{self.name}-{self.variant}" if self.variant else self.name
 
     @functools.cached_property
+    def step(self):
+        """`(args, g=1) -> (y, gradients)`, jitted once for all tests. See `with_gradients`."""
+        return with_gradients(self, self.out)
+
+    @functools.cached_property
+    def stock_step(self):
+        return with_gradients(self.stock, self.out)
+
+    @functools.cached_property
     def expected(self):
         """The reference's value and gradients on `inputs()` under `cotangent`, in float64."""
-
-        def both(args):
-            y, vjp = jax.vjp(self.stock, args)
-            return y, *vjp(cotangent(y))
-
         with jax.enable_x64(True):
-            return jax.tree.map(np.asarray, jax.jit(both)(self.inputs(np.float64)))
+            return jax.tree.map(np.asarray, self.stock_step(self.inputs(np.float64)))
 
     @property
     def data(self):
@@ -115,6 +120,20 @@ def cotangent(y):
     """Fixed, uneven weights that every float dtype holds exactly, none of them zero."""
     steps = jnp.arange(y.size).reshape(y.shape) * 7 % 11
     return jnp.zeros_like(y) + ((steps.astype(jnp.float32) - 4.5) / 4).astype(y.dtype)
+
+
+def with_gradients(fun, out):
+    """One program for the value and gradients, under `cotangent` times the weights `g`."""
+
+    @jax.jit
+    def both(args, g):
+        y, vjp = jax.vjp(fun, args)
+        return y, *vjp(cotangent(y) * g.astype(y.dtype))
+
+    def step(args, g=1):
+        return both(args, np.broadcast_to(np.float32(g), shape(out)))
+
+    return step
 
 
 def shape(axes, **sizes):
@@ -471,6 +490,44 @@ OPS = [
              variant="mean"),
 ]
 # fmt: on
+
+
+def _in_bfloat16(row_id, variant, features="f", frozen=()):
+    """A chunked row as a model calls it: in bfloat16, with the default plan and options."""
+    op = next(op for op in OPS if op.id == row_id)
+    axes = {"hidden": f"b{features}", "kernel": f"{features}v"}
+    drop = (*PENALTIES, "softcap", "temperature")
+    matrices = ("hidden", "kernel", "teacher_hidden", "teacher_kernel", "a", "b")
+
+    def held(args):
+        return {k: jax.lax.stop_gradient(x) if k in frozen else x for k, x in args.items()}
+
+    def call(**args):
+        args = {k: jnp.bfloat16(x) if k in matrices else x for k, x in held(args).items()}
+        return (op.call or getattr(jaxops, op.name))(**args)
+
+    return replace(
+        op,
+        args={k: axes.get(k, x) for k, x in op.args.items() if k not in drop},
+        reference=lambda **args: op.reference(**held(args)),
+        options={k: x for k, x in op.options.items() if k != "chunk_size"},
+        call=call,
+        variant=variant,
+    )
+
+
+#: The rows that reach the forms which a GPU or TPU takes by default, at its default precision.
+ACCELERATOR_ROWS = [
+    _in_bfloat16("linear_cross_entropy-mean", "kept"),
+    _in_bfloat16("linear_cross_entropy-per_token", "kept_per_token"),
+    _in_bfloat16("linear_cross_entropy-mean", "many_tokens", "n"),
+    _in_bfloat16("linear_cross_entropy-per_token", "frozen", frozen=("kernel", "bias")),
+    _in_bfloat16("linear_token_stats", "bfloat16"),
+    _in_bfloat16("linear_distillation_loss-kl", "bfloat16", "n"),
+    _in_bfloat16("linear_loss-per_token", "kept", frozen=("per_token",)),
+    _in_bfloat16("softmax_contrastive_loss", "bfloat16"),
+    _in_bfloat16("sigmoid_contrastive_loss-mean", "bfloat16"),
+]
 
 #: Exports that have no gradient or are not ops. They are tested in files of their own.
 NOT_DIFFERENTIABLE = {

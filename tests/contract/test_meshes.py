@@ -7,7 +7,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.helpers import close, for_each, mesh, run
-from tests.table import cotangent, shape
+from tests.table import OPS, cotangent, shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -63,11 +63,17 @@ def test_explicit_mesh_with_sharded_features(op):
     close(found, op.expected, *LOOSE)
 
 
-@for_each()
-@pytest.mark.parametrize("whole_batch", [False, True])
-def test_vmap_over_a_sharded_axis_of_an_explicit_mesh(op, whole_batch):
+def _mappings():
+    """The data alone, and all arguments with a batch axis, if those are more."""
+    for op in OPS:
+        batched = tuple(name for name in op.args if "b" in op.axes(name))
+        for mapped in dict.fromkeys([(op.data,), batched]):
+            yield pytest.param(op, mapped, id=f"{op.id}-{len(mapped)}")
+
+
+@pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
+def test_vmap_over_a_sharded_axis_of_an_explicit_mesh(op, mapped):
     devices, args = mesh("Explicit", data=2), op.inputs()
-    mapped = [k for k in args if "b" in op.axes(k)] if whole_batch else [op.data]
     args |= {k: np.stack([args[k], op.inputs(seed=1)[k]]) for k in mapped}
     axes = {k: 0 if k in mapped else None for k in args}
     placed = _place(args, devices, {k: P("data") if k in mapped else P() for k in args})

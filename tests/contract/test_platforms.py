@@ -10,7 +10,8 @@ import pytest
 
 import jaxops
 from tests.contract import test_values
-from tests.helpers import close, for_each, pull, run
+from tests.helpers import close, for_each, pull
+from tests.table import ACCELERATOR_ROWS, OPS
 
 CPU_TUNING = ("optimization_barrier", "e8m23", "0.0013926")  # reread, seal, and a term of the exp
 
@@ -41,12 +42,18 @@ def _branches(module):
     return sum(found)
 
 
-@for_each()
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_no_cpu_tuning(op, platform):
-    lowered = _lowered(op, op.inputs(jnp.bfloat16), platform)
-    assert [name for name in CPU_TUNING if name in lowered.as_text()] == []
-    assert _branches(lowered.compiler_ir()) == 0 or op.name == "cdist"  # it repairs close pairs
+@pytest.mark.parametrize("op", OPS + ACCELERATOR_ROWS, ids=lambda op: op.id)
+def test_accelerators_get_no_cpu_tuning(op):
+    """Only the one pass of the cross entropy has barriers there, and a branch to repeat a chunk."""
+    with jax.default_matmul_precision(None):
+        traced = jax.jit(partial(pull, op)).trace(op.inputs(jnp.bfloat16))
+        programs = [traced.lower(lowering_platforms=(name,)) for name in ("cuda", "tpu")]
+    one_pass = op in ACCELERATOR_ROWS and op.name == "linear_cross_entropy"
+    for lowered in programs:
+        text = lowered.as_text()
+        assert [name for name in CPU_TUNING if name in text] == ["optimization_barrier"] * one_pass
+        repairs = one_pass or op.name == "cdist"  # which computes close pairs again
+        assert (_branches(lowered.compiler_ir()) > 0) <= repairs
 
 
 def test_the_cpu_does_get_it():
@@ -66,7 +73,7 @@ def test_profiles_name_the_op_in_both_passes(op):
 class TestPlainForms:
     @for_each()
     def test_values_and_gradients(self, op):
-        close(run(op, op.inputs()), op.expected, 1e-4, 2e-5)
+        close(op.step(op.inputs()), op.expected, 1e-4, 2e-5)
 
     test_half_precision = staticmethod(test_values.test_half_precision_is_rounded_once)
     test_no_nan = staticmethod(test_values.test_finite_input_gives_no_nan)

@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from tests.helpers import close, equal, f64, for_each, inf, nan, pull, run, temporaries
-from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, cotangent, shape
+from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, shape, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -33,9 +33,8 @@ def test_is_a_custom_vjp_in_pure_jax(op):
 
 
 @for_each()
-@pytest.mark.never_sampled
 def test_float64_matches_the_reference(op, x64):
-    y, grads = run(op, op.inputs(np.float64))
+    y, grads = op.step(op.inputs(np.float64))
     close((y, grads), op.expected, 1e-11, 1e-12)
     assert {y.dtype, *(g.dtype for g in grads.values())} == {np.dtype(np.float64)}
 
@@ -77,9 +76,8 @@ def _extremes(op, rng):
 
 @for_each()
 def test_finite_input_gives_no_nan(op, rng):
-    compute = jax.jit(lambda args: pull(op, args))
     for args in _extremes(op, rng):
-        y, grads = compute(args)
+        y, grads = op.step(args)
         assert not np.isnan(y).any(), args
         # A shared parameter sums the batch, where overflows of both signs may meet.
         summed_safely = max(np.abs(x).max() for x in args.values()) <= 1e10
@@ -96,8 +94,12 @@ def _replace_first(args, name, value):
 
 @for_each()
 def test_nan_reaches_all_that_depends_on_it(op, x64):
-    compute = jax.jit(lambda args: jax.tree.leaves(pull(op, args)))
-    reference = jax.jit(lambda args: jax.tree.leaves(pull(op.stock, args)))
+    def compute(args):
+        return jax.tree.leaves(op.step(args))
+
+    def reference(args):
+        return jax.tree.leaves(op.stock_step(args))
+
     args, reached = op.inputs(np.float64), 0
     for name in args:
         probes = {"real": (-5.0, 5.0), "around_one": (0.8, 1.2)}.get(op.domain(name), (0.2, 0.8))
@@ -162,24 +164,21 @@ def test_sum_and_mean_count_the_selected_losses(op):
 
 @for_each()
 def test_a_zero_cotangent_gives_a_zero_gradient(op):
-    compute = jax.jit(lambda args: pull(op if op.guarded else jaxops.guard(op), args, g=0)[1])
+    step = op.step if op.guarded else with_gradients(jaxops.guard(op), op.out)
     batched = [name for name in op.args if "b" in op.axes(name)]
     for name, edge in itertools.product(batched, (0, -1, inf, -inf, nan)):
         args = op.inputs()
         args[name][0] = edge
-        equal(compute(args), jax.tree.map(np.zeros_like, args))
+        equal(step(args, 0)[1], jax.tree.map(np.zeros_like, args))
 
 
 @for_each(lambda op: op.guarded and op.out[:1] == "b" and op.name != "softmax_contrastive_loss")
 def test_an_unused_example_cannot_spoil_the_others(op):
-    def loss(args):
-        y = op(args)
-        return (y * cotangent(y))[1:].sum()
-
-    gradient, args = jax.jit(jax.grad(loss)), op.inputs()
-    expected = gradient(args)
+    args, used = op.inputs(), np.ones(shape(op.out))
+    used[0] = 0
+    expected = op.step(args, used)[1]
     args[op.data] = np.concatenate([np.full_like(args[op.data][:1], nan), args[op.data][1:]])
-    close(gradient(args), expected, 1e-4, 1e-5)
+    close(op.step(args, used)[1], expected, 1e-4, 1e-5)
 
 
 def _size(tree):

@@ -1,6 +1,8 @@
 """Every form of a walk, on one device and on several, in each platform's settings."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -33,25 +35,45 @@ def _call(sizes, learned=BOTH, **changes):
     return Call(*sizes, learned=learned, **(usual | changes))
 
 
-@pytest.mark.parametrize(
-    ("call", "on_cpu", "on_accelerator"),
-    [
-        (_call(SMALL), GRADIENTS, GRADIENTS),
-        (_call(SMALL, reduced=False), SUMMARY, SUMMARY),
-        (_call(SMALL, HIDDEN, reduced=False), SUMMARY, GRADIENTS),
-        (_call(SMALL, NONE), SUMMARY, SUMMARY),
-        (_call(LARGE), GRADIENTS, KEPT),
-        (_call(LARGE, reduced=False), SUMMARY, KEPT),
-        (_call((3 * 4096, 4096, 128_256)), GRADIENTS, KEPT),
-        (_call((3 * 4096 + 1, 4096, 128_256)), GRADIENTS, GRADIENTS),
-        (_call(LARGE, HIDDEN), GRADIENTS, GRADIENTS),
-        (_call(LARGE, chunk_size=8192), GRADIENTS, GRADIENTS),
-        (_call(LARGE, bfloat16=False, reduced=False), SUMMARY, SUMMARY),
-        (_call(LARGE, in_backward=True), SUMMARY, SUMMARY),
+#: What marks a row of the manual's table, with the calls that it covers on each platform.
+MANUAL = {
+    "nothing is differentiated": [(_call(SMALL, NONE), CPU), (_call(SMALL, NONE), ACCELERATOR)],
+    "three times as many tokens": [
+        (_call(LARGE), ACCELERATOR),
+        (_call(LARGE, reduced=False), ACCELERATOR),
+        (_call((3 * 4096, 4096, 128_256)), ACCELERATOR),
     ],
-)
-def test_the_plan_is_that_of_the_manual(call, on_cpu, on_accelerator):
-    assert [plan.choose(call, on).form for on in (CPU, ACCELERATOR)] == [on_cpu, on_accelerator]
+    "a sum or mean of many": [
+        *((_call(sizes), CPU) for sizes in (SMALL, LARGE, (3 * 4096, 4096, 128_256))),
+        *((_call(sizes), ACCELERATOR) for sizes in (SMALL, (3 * 4096 + 1, 4096, 128_256))),
+        *((_call(LARGE, HIDDEN), on) for on in (CPU, ACCELERATOR)),
+        *((_call(LARGE, chunk_size=8192), on) for on in (CPU, ACCELERATOR)),
+    ],
+    "only `hidden`": [(_call(SMALL, HIDDEN, reduced=False), ACCELERATOR)],
+    "anything else": [
+        *((_call(SMALL, reduced=False), on) for on in (CPU, ACCELERATOR)),
+        *((_call(LARGE, bfloat16=False, reduced=False), on) for on in (CPU, ACCELERATOR)),
+        *((_call(LARGE, in_backward=True), on) for on in (CPU, ACCELERATOR)),
+        (_call(SMALL, HIDDEN, reduced=False), CPU),
+        (_call(LARGE, reduced=False), CPU),
+    ],
+}
+
+
+@pytest.mark.parametrize("mark", MANUAL)
+def test_the_plan_is_that_of_the_manual(mark):
+    page = (Path(__file__).parents[3] / "docs/recipes.md").read_text(encoding="utf-8")
+    rows = [x for x in page.partition("## How a loss walks")[2].splitlines() if x.startswith("|")]
+    (row,) = (row for row in rows if mark in row.split("|")[1])
+    _, _, walk, products, _ = row.split("|")
+    counts = list(map(int, re.findall(r"\d", products)))  # with a learned kernel, then a frozen one
+    for call, on in MANUAL[mark]:
+        found = plan.choose(call, on)
+        assert ("Over classes" in walk) == (found.classes is not None)
+        assert ("exponentials" in walk) == (found.form is KEPT)
+        again = found.form is SUMMARY and call.learned.hidden
+        expected = counts[0 if call.learned.kernel else -1]
+        assert 1 + again + call.learned.hidden + call.learned.kernel == expected
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 300, 1000])

@@ -34,7 +34,6 @@ def test_limits():
     close(jaxops.angle([[0, 0], [inf, 1]], [[0, 0], [1, 1]]), [np.pi / 2, np.pi / 4])
 
 
-@pytest.mark.never_sampled  # `--full` may run on a JAX that skips it
 def test_a_subnormal_vector_under_a_small_cotangent(subnormals):
     _, da, _ = run(jaxops.angle, [1e-39, 0.0], [0.0, 1.0], g=1e-6)
     close(da, [0, -1e33], 1e-5, 1e27)

@@ -208,7 +208,6 @@ def test_batches_of_queries_do_not_copy_the_set_that_they_share():
     assert needed(256, 4) <= 1.02 * needed(1024) + workspace()
 
 
-@pytest.mark.never_sampled  # `--full` may run on a JAX that skips it
 @pytest.mark.parametrize("features", [2, 8])
 def test_subnormal_distances(subnormals, features):
     a, b = (np.float32([[*x, *[0] * (features - 2)]]) for x in ((3e-40, 4e-40), (4e-40, 3e-40)))
