@@ -220,8 +220,11 @@ def _convolution(eqn: Any) -> Axes:
     steps = zip(window, params["window_strides"], params["lhs_dilation"], strict=True)
     each = enumerate(zip(steps, params["padding"], strict=True))
     spatial = [None if set(sizes) != {1} or any(pads) else i for i, (sizes, pads) in each]
-    labels: Sequence[Sequence[Hashable]]
-    labels = [*image, *spatial], [output, None, *[None] * len(spatial)], [batch, output, *spatial]
+    labels: list[Labels] = [
+        (*image, *spatial),
+        (output, None, *[None] * len(spatial)),
+        (batch, output, *spatial),
+    ]
     *operands, result = (
         tuple(found[order.index(i)] for i in range(len(order)))
         for found, order in zip(labels, places, strict=True)
