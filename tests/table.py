@@ -1,4 +1,4 @@
-"""The table of ops that drives the benchmark and the contract tests. A new op is a new row."""
+"""The table of ops that drives the contract's tests and the benchmark. A new op is a new row."""
 
 import functools
 import zlib
@@ -53,6 +53,8 @@ class Op:
     raced: bool = True
     #: The arguments that get no gradient.
     frozen: tuple[str, ...] = ()
+    #: Whether the arguments are symmetric matrices.
+    symmetric: bool = False
 
     @property
     def id(self):
@@ -85,7 +87,7 @@ class Op:
         found = {}
         for i, name in enumerate(self.args):
             x = draw(rng, shape(self.axes(name), **sizes), self.domain(name), first=i == 0)
-            found[name] = x.astype(dtype)
+            found[name] = (np.triu(x) + np.triu(x, 1).mT if self.symmetric else x).astype(dtype)
         return found
 
     def _with_labels(self, args):
@@ -154,6 +156,14 @@ def through_eigh(fun, a):
     return vectors * fun(values)[..., None, :] @ vectors.mT
 
 
+def _matrix_arctan(a):
+    """The tests move single entries, so this makes arrays of floats symmetric again."""
+    plain = isinstance(a, jax.Array) or type(a) is np.ndarray
+    if plain and jnp.issubdtype(a.dtype, jnp.floating):
+        a = a / 2 + a.mT / 2
+    return jaxops.matrix_function(jnp.arctan, a)
+
+
 def through_svd(a, proper=False):
     u, _, vt = jnp.linalg.svd(a, full_matrices=False)
     if proper:
@@ -174,7 +184,7 @@ def _logits(hidden, kernel, bias, softcap):
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
-def linear_loss(hidden, kernel, labels, bias=0.0, softcap=None, **options):
+def head_cross_entropy(hidden, kernel, labels, bias=0.0, softcap=None, **options):
     return cross_entropy(_logits(hidden, kernel, bias, softcap), labels, **options)
 
 
@@ -279,7 +289,7 @@ def _running(index):
     }
     return Op(
         "update_running_stats", args, reference, out="b", call=call, variant=next(iter(args)),
-        guarded=False, has_rule=False, largest=1e17,
+        wide=True, guarded=False, has_rule=False, largest=1e17,
     )  # fmt: skip
 
 
@@ -379,7 +389,7 @@ OPS = [
     _cdist("cityblock", lambda a, b: jnp.abs(a - b).sum(-1)),
     _cdist("cosine", lambda a, b: 1 - (_unit(a) * _unit(b)).sum(-1)),
     Op("matrix_function", {"a": "bmm"}, functools.partial(through_eigh, jnp.arctan), out="bmm",
-       call=functools.partial(jaxops.matrix_function, jnp.arctan), largest=1e17),
+       call=_matrix_arctan, symmetric=True, largest=1e17),
     Op("polar", {"a": "bfm"}, through_svd, out="bfm"),
     Op("polar", {"a": "bmm"}, functools.partial(through_svd, proper=True), out="bmm",
        options={"proper": True}, variant="proper", raced=False),
@@ -441,10 +451,10 @@ OPS = [
              {"logits": "bv", "labels": "bv unit", "class_weights": "v positive", **PENALTIES},
              cross_entropy, variant="soft", raced=False),
 
-    by_class("linear_cross_entropy", PROJECTION | PENALTIES, linear_loss, labels=True,
+    by_class("linear_cross_entropy", PROJECTION | PENALTIES, head_cross_entropy, labels=True,
              options=IN_THREES, variant="per_token"),
     by_class("linear_cross_entropy", {**NARROW, **PENALTIES, "weights": "b positive"},
-             _weighted_mean(linear_loss), out="", labels=True, options=MEAN, variant="mean"),
+             _weighted_mean(head_cross_entropy), out="", labels=True, options=MEAN, variant="mean"),
     by_class("linear_token_stats", {**NARROW, "temperature": " around_one"},
              lambda **args: _mixed(*token_stats(**args)), labels=True, options=IN_THREES,
              call=lambda **args: _mixed(*jaxops.linear_token_stats(**args))),
