@@ -104,6 +104,7 @@ SINGLY = {
         optax.losses.multiclass_sparsemax_loss(x, y),
     ),
     "jaxops": lambda x, y: (
+        (jaxops.cdist(x, TABLE), vmap(jaxops.embed)(_matrices(x), y)),
         jaxops.linear_loss(lambda z: z.max(1), x, TABLE, where=y > 0),
         (jaxops.softmax_cross_entropy(x, y), jaxops.cosine_similarity(x, TABLE[0])),
         (jaxops.layer_norm(x), jaxops.linear_cross_entropy(x, TABLE, y, where=y > 0, chunk_size=2)),

@@ -15,6 +15,7 @@ from jax.custom_batching import custom_vmap
 from jaxops._src.core.arrays import false_like, is_static
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics import platform
+from jaxops._src.programs.follow import is_followed
 
 _MANY = 2**15  # up to so many terms, a sum in sequence in float32 has an error below 1e-3
 _COPIES = 512  # of all rows together, unless a copy would have more uses than `_SHARE`
@@ -86,6 +87,6 @@ def _from_copies(table: Array, ids: Array) -> Array:
 
 def take_rows(table: Array, ids: Array) -> Array:
     """`table[ids]`, with the ids clipped to its rows."""
-    if table.dtype == jnp.float64 or ids.size == 0:
+    if table.dtype == jnp.float64 or ids.size == 0 or is_followed.value:
         return _take(table, ids)
     return lax.cond(_are_many(false_like(ids), ids.size), _from_copies, _take, table, ids)

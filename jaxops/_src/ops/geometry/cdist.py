@@ -19,6 +19,7 @@ from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.ops.geometry import pairs_exact, pairs_gram
 from jaxops._src.ops.geometry.directions import normalize
+from jaxops._src.programs.follow import is_followed
 
 _Metric = Literal["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
@@ -61,6 +62,8 @@ def _gather(b: Array, partner: Array) -> Array:
 
 def _by_closeness(close: Array, a: Array, b: Array, *ways: Callable[[], _Result]) -> _Result:
     """Takes the way for no close pairs, for a few in each row, or for any input."""
+    if is_followed.value:
+        return ways[-1]()
     most = close.sum(-1, dtype=jnp.int32).max()
     tame = jnp.maximum(jnp.abs(a).max(), jnp.abs(b).max()) < 2.0 ** (jnp.finfo(a.dtype).maxexp // 4)
     way = jnp.where(tame & (most <= _REPAIRS), jnp.minimum(most, 1), 2)
