@@ -223,56 +223,61 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
     return wide, ulp_error(found[0], value), ulp_error(found[1], slope, floor)
 
 
-def _summary(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> list[str]:
+def _summary(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> str:
+    """One cell of the table."""
     x, *both = errors(curve, fun, dtype)
     counted = ~np.isnan(x) & ~((x == 0) & np.signbit(x))  # the slope at -0.0 may take either sign
     both = [error[counted] for error in both]
     worst = [np.nanmax(error) for error in both]
     nans = sum(int(np.isnan(error).sum()) for error in both)
-    return [*(f"{w:.1f}" if w < 1000 else f"{w:.0e}".replace("+0", "") for w in worst), str(nans)]
+    cell = "/".join(f"{w:.1f}" if w < 1000 else f"{w:.0e}".replace("+0", "") for w in worst)
+    return f"{cell} ({nans} NaN)" if nans else cell
 
 
-_INTRO = """\
+_PAGE = """\
 # Accuracy
 
 <!-- Written by `python -m benchmarks.accuracy`. Edit that file, not this one. -->
 
-The worst error of each elementwise op's value and gradient, in units in the last place (ulp),
-and the number of results that are NaN where the true result is not. Half an ulp is a correctly
-rounded result; [the contract](contract.md#accurate) promises 1 in half precision and 8 in
-float32. "Stock" is `jax.nn`, optax, or the formula written in `jax.numpy`.
+Each cell gives an elementwise op's worst error as value/gradient, in units in the last place (ulp).
+Half an ulp is a correctly rounded result. Brackets count the results that are NaN where the true
+result is not, and `inf` marks one that is wrongly infinite or wrongly finite. "Stock" is `jax.nn`,
+optax, or the formula written in `jax.numpy`.
 
-`python -m benchmarks.accuracy` wrote this page with JAX {version} on {platform}.
+{table}
+
+Stock JAX can have the sigmoid's tail too. The gradient of
+`lax.logistic(x, accuracy=lax.AccuracyMode.HIGHEST)` is within 4 ulp in float32 and bfloat16, but
+`jax.nn.sigmoid` does not ask for it.
+
+## Method
+
+`python -m benchmarks.accuracy` measured these figures with JAX {version} on {platform}.
 
 - The inputs are all 65,536 numbers of float16 and of bfloat16, and a million of float32, the
-  infinities included. The log loss takes those strictly between 0 and 1.
+  infinities included. The log loss takes those strictly between 0 and 1. Subnormal float32 and
+  bfloat16 inputs are left out.
 - The reference is each formula in float64, which the tests check against mpmath.
 - An error is counted in the dtype of the result. The losses return float32 for any input, so
   their values are held to a finer step than stock JAX's.
-- The error is absolute next to a zero of the slope, and below 1e-30 (in float16, below the
-  smallest normal number). Subnormal float32 and bfloat16 inputs are left out, as XLA may read
-  them as zero. `inf` marks a result that is infinite where the true one is not, or the reverse.
-- Stock JAX can have the sigmoid's tail too: the gradient of
-  `lax.logistic(x, accuracy=lax.AccuracyMode.HIGHEST)` is within 4 ulp in float32 and bfloat16.
-  The table has `jax.nn.sigmoid`, which does not ask for it.
+- [The contract](contract.md#accurate) gives the promised bounds, and says where an error counts as
+  absolute.
 """
 
 
 def page() -> str:
     """The manual's page, in Markdown."""
-    lines = [_INTRO.format(version=jax.__version__, platform=jax.default_backend().upper())]
-    for dtype in tqdm(DTYPES, "accuracy", disable=None):
-        lines += [
-            f"## {np.dtype(dtype).name}\n",
-            "| op | value | gradient | NaN | stock value | stock gradient | stock NaN |",
-            "|---|--:|--:|--:|--:|--:|--:|",
-        ]
-        for curve in CURVES:
-            name, comma, rest = curve.name.partition(",")
-            cells = _summary(curve, curve.op, dtype) + _summary(curve, curve.stock, dtype)
-            lines.append(f"| `{name}`{comma}{rest} | {' | '.join(cells)} |")
-        lines.append("")
-    return "\n".join(lines)
+    names = [np.dtype(dtype).name for dtype in DTYPES]
+    lines = [
+        f"| op | {' | '.join(f'{name} | stock {name}' for name in names)} |",
+        "|---|" + "--:|--:|" * len(DTYPES),
+    ]
+    for curve in tqdm(CURVES, "accuracy", disable=None):
+        name, comma, rest = curve.name.partition(",")
+        cells = [_summary(curve, fun, dtype) for dtype in DTYPES for fun in (curve.op, curve.stock)]
+        lines.append(f"| `{name}`{comma}{rest} | {' | '.join(cells)} |")
+    platform = jax.default_backend().upper()
+    return _PAGE.format(table="\n".join(lines), version=jax.__version__, platform=platform)
 
 
 if __name__ == "__main__":
