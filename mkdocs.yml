@@ -12,17 +12,41 @@ theme:
   features: [content.code.copy]
 
 nav:
-  - Examples and notebooks: index.md
-  - The ops: ops.md
-  - Fine-tuning, post-training and contrastive losses: recipes.md
+  - Quick start: index.md
+  - Recipes for the chunked losses: recipes.md
   - Find and cure a NaN: debugging.md
-  - The contract: contract.md
-  - The sources: sources.md
   - From other libraries: migration.md
+  - Examples and notebooks: examples.md
   - Transforms and meshes: transforms.md
+  - The reference: ops.md
+  - The contract: contract.md
   - Accuracy: accuracy.md
   - Performance: performance.md
+  - The sources: sources.md
   - Adding an op: adding-an-op.md
+
+hooks: [scripts/mkdocs_hooks.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_overloads: false
+            separate_signature: true
+            line_length: 88
+            members_order: source
+            filters: ["!^_"]
+            docstring_section_style: list
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
 
 markdown_extensions:
   - pymdownx.highlight

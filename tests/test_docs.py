@@ -1,7 +1,11 @@
-"""Every docstring example, and every Python block of the README and the manual, runs."""
+"""The examples of the docstrings and the pages run, and the reference lists every public name."""
 
 import doctest
+import inspect
 import pkgutil
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -11,12 +15,12 @@ import numpy as np
 import pytest
 
 import jaxops
-from scripts import write_reference
 from tests.helpers import run_page
 
 matplotlib.use("agg")
 
 ROOT = Path(__file__).parents[1]
+MODULES = ["jaxops", *(f"jaxops.{p.stem}" for p in sorted(ROOT.glob("jaxops/[!_]*.py")))]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (jaxops, jaxops.debug, jaxops.plotting, jaxops.rules, jaxops.testing)
@@ -53,11 +57,41 @@ def test_page(page):
     run_page(page)  # `test_recipes.py` runs that one
 
 
-def test_the_reference_lists_every_public_name():
-    listed = write_reference.names(write_reference.OPS, write_reference.TOOLS)
-    assert sorted(f"jaxops.{name}" for name in listed) == sorted(PUBLIC)
+def _rows():
+    """The source file and the summary of each name in the tables of the reference."""
+    text = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| \[`([\w.]+)`\]\(\.\./(.*?)\) \| (.*) \|$", text, re.MULTILINE)
+    assert len(rows) == len({name for name, *_ in rows})
+    return {f"jaxops.{name}": rest for name, *rest in rows}
 
 
-def test_the_reference_is_not_stale():
-    fresh = write_reference.PAGE.read_text(encoding="utf-8") == write_reference.page()
-    assert fresh, "run `python scripts/write_reference.py`"
+@pytest.mark.parametrize("module", MODULES)
+def test_the_table_has_a_line_for_every_public_name(module):
+    if module == "jaxops.nnx":
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    rows = _rows()
+    assert {name.rpartition(".")[0] for name in rows} == set(MODULES)
+    names = [f"{module}.{name}" for name in pkgutil.resolve_name(module).__all__]
+    assert {name for name in rows if name.rpartition(".")[0] == module} == set(names)
+    for name in names:
+        summary = re.sub("</?code>", "`", rows[name][1]).replace("&#124;", "|")
+        assert summary == inspect.getdoc(pkgutil.resolve_name(name)).partition("\n")[0]
+
+
+def test_a_name_links_to_the_file_that_defines_it():
+    for page in ROOT.glob("docs/*.md"):
+        links = re.findall(r"\[`([\w.]+)`\]\(\.\./(.*?\.py)\)", page.read_text(encoding="utf-8"))
+        for name, file in links:
+            definition = rf"^(def|class) {name.rpartition('.')[2]}\b"
+            source = (ROOT / file).read_text(encoding="utf-8")
+            assert re.search(definition, source, re.MULTILINE), (page.name, name)
+
+
+@pytest.mark.full
+def test_the_rendered_reference_has_an_entry_for_every_line(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    html = (tmp_path / "ops/index.html").read_text(encoding="utf-8")
+    assert re.findall(r'<h3 id="(jaxops\.[\w.]+)"', html) == list(_rows())
+    assert '<a href="#safe_sqrt"><code>safe_sqrt</code></a>' in html.partition("see-also")[2]

@@ -58,6 +58,35 @@ def test_fine_tuning_on_a_micro_batch_without_a_response(page):
     equal(found, (0.0, {"accuracy": 0.0, "entropy": 0.0}))
 
 
+def test_shifting_the_labels(page):
+    mask = np.array(page.mask)
+    mask[0] = True  # so its first token would count if it wrapped around
+
+    def stock(hidden, kernel):
+        log_probs = jax.nn.log_softmax(hidden[:, :-1] @ kernel)
+        return -_at(log_probs, page.labels[:, 1:]).mean(where=mask[:, 1:])
+
+    ours = partial(page.next_token_loss, tokens=page.labels, mask=mask)
+    close(run(ours, page.hidden, page.kernel), run_in_float64(stock, page.hidden, page.kernel))
+
+
+def test_lora_on_the_head(page, rng):
+    def stock(hidden, a, b):
+        log_probs = jax.nn.log_softmax(hidden @ (f64(page.kernel) + a @ b))
+        return -_at(log_probs, page.labels).mean(where=page.mask)
+
+    args = page.hidden, normal(rng, 8, 2) / 4, normal(rng, 2, 1000) / 4
+    close(run(page.lora_head, *args), run_in_float64(stock, *args))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+def test_sampling_with_a_key_for_each_token(page, chunk_size):
+    key = jax.random.key(1)
+    draw = jax.vmap(jax.vmap(jax.random.categorical))
+    expected = draw(jax.random.split(key, (4, 16)), page.hidden @ page.kernel / 0.1)
+    equal(page.sample(key, page.hidden, page.kernel, 0.1, chunk_size), expected)
+
+
 def test_distillation_from_the_top_k(page):
     teacher = f64(page.teacher[0]) @ f64(page.teacher[1])
     among_top = teacher >= np.sort(teacher)[..., -8, None]

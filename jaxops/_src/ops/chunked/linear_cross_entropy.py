@@ -44,11 +44,9 @@ def linear_cross_entropy(
     chunks of masked tokens are skipped. The products accumulate in float32 at least, at JAX's
     default matmul precision.
 
-    Two cases hold a number for every logit, because that is smaller than the alternative. Both
-    need a kernel that is differentiated, and a `chunk_size` rules both out. On an accelerator, a
-    bfloat16 call with at most three times as many tokens as features keeps its exponentials in
-    bfloat16, in place of a float32 gradient of the kernel. And under a `vmap` whose lanes share the
-    kernel, fewer than twice as many tokens as features take their logits whole.
+    With few tokens it may hold a number for every logit, where that takes less memory than
+    gradients of the kernel would. A `chunk_size` rules that out. "How a loss walks" in the manual's
+    recipes has the conditions.
 
     Args:
         hidden: The last hidden states, of shape `(..., features)`.
