@@ -242,7 +242,7 @@ def distillation(
 
 
 def _any_loss(logits, sizes):
-    return jax.nn.logsumexp(logits * sizes[:, None], -1)
+    return sizes**2 * jax.nn.logsumexp(logits, -1)
 
 
 def _linear_loss(mean):

@@ -101,6 +101,7 @@ def test_every_cure_has_a_case():
     assert {case.cure for case in CASES} == {cure for table in tables for cure in table.values()}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.cure[:30])
 def test_the_cure_works(case):
     if case.cure == OTHERS["fused"] and np.isfinite(jax.jit(case.program)(case.x)).all():

@@ -17,7 +17,7 @@ import jaxops
 from jaxops.debug import find_nan
 from tests.helpers import inf, mesh, nan
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
 
 X = jnp.array([4.0, -1.0, 0.0])
 
@@ -366,6 +366,7 @@ ZEROS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("loss", "was_zero"), ZEROS.values(), ids=ZEROS)
 def test_guard_is_offered_exactly_when_it_cures(loss, was_zero):
     assert np.isfinite(jax.jit(jax.grad(jaxops.guard(loss)))(X)).all() == was_zero

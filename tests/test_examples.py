@@ -75,6 +75,7 @@ def example(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "entries", "tolerance"),
     [

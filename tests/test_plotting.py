@@ -76,6 +76,7 @@ def test_the_error_is_in_ulp():
     equal(_worst(figure), [[0, 4], [0, 4]])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "reference",
     [
@@ -134,6 +135,7 @@ def test_without_matplotlib_the_message_says_what_to_install(monkeypatch):
         plot_op(jaxops.sigmoid)
 
 
+@pytest.mark.full
 def test_importing_jaxops_loads_no_matplotlib_and_starts_no_backend():
     program = """
 import sys, jax, jaxops

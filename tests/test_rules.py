@@ -46,6 +46,7 @@ def args(rng):
     return normal(rng, 4, 3), np.float32([0.5, 1, 2])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", OPS)
 def test_every_check_and_forward_mode(name, args):
     op, reference = OPS[name]
@@ -92,6 +93,7 @@ def test_lists_integers_pytrees_and_options():
     check_rule(pick, {"x": jnp.arange(3.0)}, 2)
 
 
+@pytest.mark.full
 def test_a_random_key(args):
     def kept(key, x):
         return jax.random.bernoulli(key, np.float32(0.5), x.shape)

@@ -56,6 +56,7 @@ def test_a_plain_custom_vjp_passes(x, reference):
     check_rule(sine, x, reference=reference)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", BROKEN)
 def test_each_check_catches_its_fault_and_can_be_skipped(name):
     op, message = BROKEN[name]
@@ -111,6 +112,7 @@ def _scaled_slope(op, factor):
     return _rule(op, lambda g, x: (factor * jax.vjp(op, x)[1](g)[0],))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("op", "x", "wrong"),
     [

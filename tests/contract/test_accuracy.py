@@ -12,6 +12,7 @@ from tests.helpers import close, equal, inf, nan
 for_each_curve = pytest.mark.parametrize("curve", CURVES, ids=lambda curve: curve.name)
 
 
+@pytest.mark.full
 @for_each_curve
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
 def test_value_and_slope_are_within_the_promised_ulp(curve, dtype):
@@ -22,6 +23,7 @@ def test_value_and_slope_are_within_the_promised_ulp(curve, dtype):
         assert error[worst] <= allowed, f"{error[worst]} ulp at {x[worst]}"
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("plain_forms")
 class TestPlainForms:
     test_ulp = staticmethod(test_value_and_slope_are_within_the_promised_ulp)
@@ -69,6 +71,7 @@ def _definition(name):
     }[op]
 
 
+@pytest.mark.full
 @for_each_curve
 def test_float64_and_the_references_agree_with_mpmath(curve, x64):
     low = 0 if curve.name == "sqrt" else curve.domain[0]

@@ -25,6 +25,7 @@ def _refuses(op, name, error=(TypeError, ValueError)):
     return pytest.raises(error, match=rf"^{op.name}: .*`{re.escape(name)}(\[0\])?`.* must ")
 
 
+@pytest.mark.full
 @for_each(lambda op: op.name not in PYTREES)
 def test_lists_and_python_scalars(op):
     y = op({name: x.tolist() for name, x in op.inputs().items()})
@@ -33,6 +34,7 @@ def test_lists_and_python_scalars(op):
     close(y, op.expected[0])
 
 
+@pytest.mark.full
 @for_each()
 def test_integers_and_booleans_count_as_floats(op):
     args = op.inputs()
@@ -49,6 +51,7 @@ def test_integers_and_booleans_count_as_floats(op):
         close(y, expected)
 
 
+@pytest.mark.full
 @for_each()
 def test_an_empty_batch(op):
     args = op.inputs(b=0)
@@ -64,6 +67,7 @@ def test_empty_vectors(op):
     equal(y, np.full(shape("b"), op.fill))
 
 
+@pytest.mark.full
 @for_each()
 @pytest.mark.parametrize("enable_x64", [False, True])
 def test_strict_promotion_of_dtypes_and_ranks(op, enable_x64):
@@ -79,6 +83,7 @@ def test_strict_promotion_of_dtypes_and_ranks(op, enable_x64):
     assert grads[op.data].dtype == jnp.bfloat16
 
 
+@pytest.mark.full
 @for_each()
 @pytest.mark.parametrize("disable_jit", [False, True])
 def test_debug_nans_stays_quiet_at_zero(op, disable_jit):
@@ -93,6 +98,7 @@ def test_debug_nans_stays_quiet_at_zero(op, disable_jit):
     assert not any(np.isnan(x).any() for x in jax.tree.leaves(found))
 
 
+@pytest.mark.full
 @for_each(lambda op: _takes("axis")(op) and op.mask == "bf")
 @pytest.mark.parametrize("kind", [tuple, np.array])
 def test_negative_and_several_axes(op, kind):
@@ -103,6 +109,7 @@ def test_negative_and_several_axes(op, kind):
     close(run(split_features, op.inputs()), op.expected, 1e-4, 2e-5)
 
 
+@pytest.mark.full
 @for_each(lambda op: _takes("axis")(op))
 def test_a_leading_axis(op):
     def turn(args):
@@ -159,6 +166,7 @@ class Boxed:
         return self.array
 
 
+@pytest.mark.full
 @for_each()
 def test_what_holds_a_jax_array_works_like_it(op):
     @jax.jit
@@ -232,6 +240,7 @@ def test_unknown_options_are_refused(op):
 MEANINGLESS = {"epsilon": -1e3, "max_norm": -1.0, "softcap": 0.0, "temperature": 0.0}
 
 
+@pytest.mark.full
 @for_each(lambda op: any(_takes(name)(op) for name in MEANINGLESS))
 def test_a_traced_parameter_without_a_meaning_gives_nan(op):
     for name in (name for name in MEANINGLESS if _takes(name)(op)):
@@ -246,6 +255,7 @@ def test_a_traced_parameter_without_a_meaning_gives_nan(op):
         assert any(np.isnan(g).any() for g in grads.values()), name
 
 
+@pytest.mark.full
 @for_each(_takes("weights"))
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float64])
 def test_weights_do_not_decide_the_dtype_of_a_mean(op, dtype):

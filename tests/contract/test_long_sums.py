@@ -7,6 +7,8 @@ import pytest
 from tests.helpers import close, f64
 from tests.table import OPS, shape
 
+pytestmark = pytest.mark.full
+
 SHORT = {"b": 2, "f": 6, "m": 2, "v": 4}
 
 

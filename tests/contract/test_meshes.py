@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from tests.helpers import close, for_each, mesh, run
 from tests.table import OPS, cotangent, shape
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
 LOOSE = (1e-4, 2e-5)
 

@@ -26,8 +26,8 @@ def _branches(module):
 
     def is_constant(value):
         name = getattr(value.owner, "name", None)
-        if name == "stablehlo.convert":
-            return is_constant(value.owner.operands[0])
+        if name in ("stablehlo.convert", "stablehlo.and"):
+            return all(map(is_constant, value.owner.operands))
         return name == "stablehlo.constant"
 
     def visit(operation):
@@ -42,18 +42,19 @@ def _branches(module):
     return sum(found)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("op", OPS + ACCELERATOR_ROWS, ids=lambda op: op.id)
 def test_accelerators_get_no_cpu_tuning(op):
     """Only the one pass of the cross entropy has barriers there, and a branch to repeat a chunk."""
     with jax.default_matmul_precision(None):
         traced = jax.jit(partial(pull, op)).trace(op.inputs(jnp.bfloat16))
         programs = [traced.lower(lowering_platforms=(name,)) for name in ("cuda", "tpu")]
-    one_pass = op in ACCELERATOR_ROWS and op.name == "linear_cross_entropy"
+    one_pass = op in ACCELERATOR_ROWS and op.labels
     for lowered in programs:
         text = lowered.as_text()
         assert [name for name in CPU_TUNING if name in text] == ["optimization_barrier"] * one_pass
         repairs = one_pass or op.name == "cdist"  # which computes close pairs again
-        assert (_branches(lowered.compiler_ir()) > 0) <= repairs
+        assert repairs or _branches(lowered.compiler_ir()) == 0
 
 
 def test_the_cpu_does_get_it():
@@ -62,6 +63,7 @@ def test_the_cpu_does_get_it():
     assert _branches(lowered.compiler_ir()) == 1
 
 
+@pytest.mark.full
 @for_each()
 def test_profiles_name_the_op_in_both_passes(op):
     text = _lowered(op, op.inputs(), "cpu").as_text(debug_info=True)
@@ -69,6 +71,7 @@ def test_profiles_name_the_op_in_both_passes(op):
     assert re.search(rf"transpose\(jvp\(jaxops.{op.name}\)\)", text)
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("plain_forms", "quick_compile")
 class TestPlainForms:
     @for_each()

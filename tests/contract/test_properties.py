@@ -14,6 +14,8 @@ from scipy import special
 import jaxops
 from tests.helpers import close, f64, normal, pull, run
 
+pytestmark = pytest.mark.full
+
 
 @st.composite
 def reductions(draw):

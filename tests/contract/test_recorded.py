@@ -55,6 +55,7 @@ def _defects(case):
     return dict(clause.split(": ", 1) for clause in (case["defect"] or "").split("; ") if clause)
 
 
+@pytest.mark.full
 @_each(CASES)
 def test_the_default_follows_the_source_where_it_is_right(case):
     defects, atol = _defects(case), 1e-5 if case["op"] == "batch_norm_inference" else 1e-6
@@ -71,6 +72,7 @@ def test_the_default_follows_the_source_where_it_is_right(case):
             assert np.sign(found) == np.sign(float(true))
 
 
+@pytest.mark.full
 @_each([case for case in CASES if case["op"] in HAS_SOURCE_RULE])
 def test_the_source_rule_reproduces_every_result(case):
     for ours, theirs in _results(case, rule="source").values():

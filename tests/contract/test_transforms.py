@@ -14,7 +14,7 @@ from jaxops.testing import check_rule
 from tests.helpers import close, for_each, pull, run
 from tests.table import OPS, SIZES, cotangent, shape
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
 LOOSE = (1e-4, 2e-5)  # float32 sums of a few dozen terms that partly cancel
 

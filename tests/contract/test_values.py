@@ -26,6 +26,7 @@ def test_the_row_names_the_mask(op):
     assert takes_where == (op.mask is not None or "contrastive" in op.name)
 
 
+@pytest.mark.full
 @for_each()
 def test_is_a_custom_vjp_in_pure_jax(op):
     assert ("custom_vjp" in str(jax.make_jaxpr(op)(op.inputs()))) == op.has_rule
@@ -39,6 +40,7 @@ def test_float64_matches_the_reference(op, x64):
     assert {y.dtype, *(g.dtype for g in grads.values())} == {np.dtype(np.float64)}
 
 
+@pytest.mark.full
 @for_each()
 def test_half_precision_is_rounded_once(op, half):
     y, grads = run(op, op.inputs(half))
@@ -74,6 +76,7 @@ def _extremes(op, rng):
         yield args
 
 
+@pytest.mark.full
 @for_each()
 def test_finite_input_gives_no_nan(op, rng):
     for args in _extremes(op, rng):
@@ -92,6 +95,7 @@ def _replace_first(args, name, value):
     return {**args, name: x}
 
 
+@pytest.mark.full
 @for_each()
 def test_nan_reaches_all_that_depends_on_it(op, x64):
     def compute(args):
@@ -120,6 +124,7 @@ def _mask(op, keep):
     return np.broadcast_to(keep.reshape([-1 if a == op.mask[-1] else 1 for a in axes]), shape(axes))
 
 
+@pytest.mark.full
 @for_each(lambda op: op.mask)
 def test_masked_entries_might_as_well_be_absent(op):
     axis, args = op.mask[-1], op.inputs()
@@ -149,6 +154,7 @@ def _has_a_plain_mean(op):
     return reduces and op.mask and op.out and op.id != "softmax_cross_entropy-options"
 
 
+@pytest.mark.full
 @for_each(_has_a_plain_mean)
 def test_sum_and_mean_count_the_selected_losses(op):
     where = _mask(op, np.arange(SIZES[op.mask[-1]]) % 2 == 0)
@@ -162,6 +168,7 @@ def test_sum_and_mean_count_the_selected_losses(op):
     equal(reduce(op.inputs(), np.zeros_like(where)), (0.0, 0.0))
 
 
+@pytest.mark.full
 @for_each()
 def test_a_zero_cotangent_gives_a_zero_gradient(op):
     step = op.step if op.guarded else with_gradients(jaxops.guard(op), op.out)
@@ -172,6 +179,7 @@ def test_a_zero_cotangent_gives_a_zero_gradient(op):
         equal(step(args, 0)[1], jax.tree.map(np.zeros_like, args))
 
 
+@pytest.mark.full
 @for_each(lambda op: op.guarded and op.out[:1] == "b" and op.name != "softmax_contrastive_loss")
 def test_an_unused_example_cannot_spoil_the_others(op):
     args, used = op.inputs(), np.ones(shape(op.out))
@@ -185,6 +193,7 @@ def _size(tree):
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+@pytest.mark.full
 @for_each()
 def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
     sizes = {**dict.fromkeys(SIZES, 512), "m": 256}
@@ -197,6 +206,7 @@ def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
     assert gradients or all(x.dtype == jnp.bfloat16 for x in large)
 
 
+@pytest.mark.full
 @for_each(lambda op: op.out == "bf" and op.guarded and op.name not in ("normalize", "embed"))
 def test_a_sum_after_an_elementwise_op_takes_no_copy_of_each_step(op):
     args = op.inputs(b=1024, f=1024)

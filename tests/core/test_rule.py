@@ -64,6 +64,7 @@ def test_second_derivatives_follow_the_rule_at_a_kink():
     equal(jax.hessian(lambda a: jaxops.maximum(a, 1.0) ** 2)(1.0), 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("op", "stock"),
     [
@@ -115,6 +116,8 @@ def _turned(angle):
     return jaxops.polar(jnp.eye(2) + angle * jnp.array([[0, -1], [1, 0]]))[1, 0]  # sin(atan(angle))
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("fun", "x", "order", "expected"),
     [

@@ -59,6 +59,7 @@ def test_equinox():
     check_training(_train_equinox)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "args", "options"),
     [

@@ -17,6 +17,7 @@ for name in ("nnx", "linen", "equinox", "optax"):
 """
 
 
+@pytest.mark.full
 def test_jaxops_needs_no_framework_and_names_the_extra_of_each():
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split()
     assert printed == [f"`jaxops[{extra}]`" for extra in ("flax", "flax", "equinox", "optax")]

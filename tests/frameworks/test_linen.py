@@ -57,6 +57,7 @@ def test_the_arguments_are_flaxs(name):
     assert ours == theirs
 
 
+@pytest.mark.full
 @for_each_case
 def test_values_gradients_and_state(rng, name, options, features, call):
     (ours, theirs), x = _both(name, **options), data(rng)
@@ -66,6 +67,7 @@ def test_values_gradients_and_state(rng, name, options, features, call):
     agree(*(_results(layer, variables, x, **call) for layer in (ours, theirs)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -83,6 +85,7 @@ def test_axes_that_only_linen_takes(rng, name, options):
     agree(*(_results(layer, variables, x) for layer in layers))
 
 
+@pytest.mark.full
 @for_each_norm
 @pytest.mark.parametrize("mapper", ["vmap", "shard_map"])
 def test_axis_name(rng, name, options, mapper):

@@ -56,6 +56,7 @@ def test_flax_nnx():
     check_training(_train_flax)
 
 
+@pytest.mark.full
 @for_each()
 def test_a_param_works_like_its_array(op):
     params = {name: nnx.Param(jnp.asarray(x)) for name, x in op.inputs().items()}
@@ -87,6 +88,7 @@ def test_the_arguments_are_flaxs(name):
     assert len({tuple((p.name, p.kind, p.default) for p in call) for call in calls}) == 1
 
 
+@pytest.mark.full
 @for_each_case
 def test_values_gradients_and_state(rng, name, options, features, call):
     layers, x = _both(name, features, **options), data(rng)
@@ -98,6 +100,7 @@ def test_values_gradients_and_state(rng, name, options, features, call):
     agree(*(_results(layer, x, **call) for layer in layers))
 
 
+@pytest.mark.full
 @for_each_norm
 def test_axis_name(rng, name, options):
     x, axes = data(rng).reshape(2, 2, *SHAPE[1:]), nnx.StateAxes({...: None})
@@ -129,6 +132,7 @@ class Model(nnx.Module):
         return x
 
 
+@pytest.mark.full
 def test_convert_copies_and_keeps_sharing_modes_and_state():
     model, ids = Model(nnx.Rngs(0)), jnp.array([0, 7, 3, 3])
     switched = jaxops.nnx.convert(jaxops.nnx.convert(model))
@@ -143,6 +147,7 @@ def test_convert_copies_and_keeps_sharing_modes_and_state():
     jax.tree.map(equal, nnx.state(model), nnx.state(switched))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharding_annotations(kind):
     annotations = {

@@ -42,6 +42,7 @@ def _derivative(fun, *argnums):
     return jax.jit(fun)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("order", [1, 2, 3, 4])
 def test_the_limits_of_a_power_hold_at_every_order(order):
     by_x = _derivative(jaxops.power, *[0] * order)

@@ -24,6 +24,7 @@ from tests.helpers import (
 LOG2 = np.log(2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("op", "value"),
     [
@@ -48,6 +49,7 @@ def test_an_infinite_logit_takes_all_the_probability():
     equal(run(partial(softmax_cross_entropy, labels=1), [inf, 1], g=1), (inf, [1, -1]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("width", [3, 5000])
 @pytest.mark.parametrize("others", [0, -inf, inf])
 def test_a_nan_logit_spoils_its_row_only(width, others):

@@ -18,7 +18,7 @@ from jaxops._src.ops.chunked.mixing import check_mixing
 from jaxops._src.programs.axes import axes
 from tests.helpers import close, mesh, normal, run
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
 
 CLASSES = 6  # as many as there are tokens in most tests, so that no length tells the axes apart
 KEY = np.zeros(2, np.uint32)
@@ -184,7 +184,6 @@ def test_a_function_that_treats_tokens_singly_passes(kind):
         assert _check(SINGLY[kind]).gradient_error is None
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("kind", ["indexing", "classes", "shapes", "loops", "algebra", "noise"])
 def test_what_passes_has_the_results_of_all_logits(rng, kind):
     def fun(logits, labels):

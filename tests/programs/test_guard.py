@@ -15,7 +15,7 @@ import jaxops
 from jaxops import guard
 from tests.helpers import close, equal, inf, mesh, nan, normal, pull, run, temporaries
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
 
 X = np.float32([4, -1, 0, 9])
 SLOPES = np.float32([1 / 4, 0, 0, 1 / 6])
@@ -100,6 +100,7 @@ def test_it_sees_through_transforms_and_custom_rules(transform, sqrt):
     close(_cured(lambda x: jnp.where(x > 0, transform(sqrt, x), 0).sum(), X), SLOPES)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_it_works_under_transforms(transform, outer):
@@ -123,6 +124,7 @@ def _convolve(x, w):
     return lax.conv(x[:, None], w[None, None], (1,), "SAME")[:, 0]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("junk", [nan, inf])
 @pytest.mark.parametrize(
     ("layer", "shape"), [(jnp.matmul, (5, 3)), (jnp.matmul, (5, 9)), (_convolve, (3,))]
@@ -140,6 +142,7 @@ def test_a_masked_example_leaves_the_weights_alone(rng, junk, layer, shape, mapp
     assert np.isnan(jax.grad(guard(loss))(w, x, ~where)).all()
 
 
+@pytest.mark.full
 def test_a_masked_matrix_in_a_batch_of_solves(rng):
     def loss(a, solve):
         return solve(a)[0].sum()
@@ -175,6 +178,7 @@ def _network(params, x):
     return jnp.sin(lax.scan(jax.checkpoint(layer), x, params)[0]).sum()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_finite_gradient_stays(rng, dtype):
     args = normal(rng, 2, 4, 4, dtype=dtype), normal(rng, 3, 4, dtype=dtype)
@@ -221,6 +225,7 @@ def test_an_equinox_model(rng):
     close(guard(model)(x[0]), model(x[0]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("jitted", [False, True])
 def test_an_nnx_model_is_updated(rng, jitted):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -258,6 +263,7 @@ def _energy(scale, points, safe):
     return jnp.where(others, jnp.tanh(scale * r) / r + r**1.5, 0).sum()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
 @pytest.mark.parametrize("inner", [jax.jacrev, jax.jacfwd])
 def test_a_loss_on_forces(rng, outer, inner):
@@ -272,6 +278,7 @@ def test_a_loss_on_forces(rng, outer, inner):
     close(gradients(guard(partial(_energy, safe=False))), expected, *LOOSE)
 
 
+@pytest.mark.full
 def test_a_hessian_at_the_origin_and_a_third_derivative_at_an_optimum():
     def harmonic(p):
         return jnp.where((p**2).sum() > 0, jnp.cos(2 * jnp.arctan2(p[1], p[0])), 0)

@@ -21,7 +21,7 @@ import jaxops
 from jaxops import guard
 from tests.helpers import close, equal, f64, inf, mesh, nan, normal, temporaries
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
 
 MODES = pytest.mark.parametrize("jacobian", [jax.jacrev, jax.jacfwd])
 ZERO, WEIGHTS, SHIFT = np.zeros(2, np.float32), np.float32([1, 0]), np.float32([0, 2])
@@ -80,6 +80,7 @@ def _log_spectrum(s):
     return (jnp.log(jnp.linalg.eigvalsh(jnp.array([[1, s], [s, 1]]))) ** 2).sum()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
 @MODES
 def test_a_second_derivative_is_right_or_nan(outer, jacobian):
@@ -173,6 +174,7 @@ def test_each_lane_of_a_vmap_has_its_own_loss():
     equal(jax.jit(jax.vmap(jax.grad(guard(norm))))(rows), [[0, 0], [nan, nan]])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
 @pytest.mark.parametrize(
     "total",
@@ -197,6 +199,7 @@ def test_a_hidden_markov_model_with_forbidden_transitions(rng, derivative, total
     close(jax.jit(derivative(guard(in_logs)))(logits), expected, 1e-4, 1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
 def test_an_infinite_operand_and_an_overflow(derivative):
     def mass(p, bound):
@@ -257,6 +260,7 @@ def test_a_cell_in_a_scan_keeps_one_copy_of_its_cast_weights():
     assert ours <= 2 * stock
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_eager_steps_keep_no_compiled_programs():
     def loss(w):

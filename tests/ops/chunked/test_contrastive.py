@@ -25,6 +25,7 @@ def _siglip(a, b, scale):
 FORMS = [(softmax_contrastive_loss, _clip), (partial(sigmoid_contrastive_loss, bias=-1), _siglip)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ours", "stock"), FORMS, ids=["softmax", "sigmoid"])
 @pytest.mark.parametrize(("pairs", "scale"), [(1, 2.0), (11, 0.5), (11, -0.5), (11, 0.0)])
 def test_any_scale_with_chunks_that_overlap(rng, ours, stock, pairs, scale):
@@ -65,6 +66,7 @@ KINDS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("reduction", "scale"), [("none", 1.5), ("mean", -0.5)])
 @pytest.mark.parametrize("devices", [None, "Auto", "Explicit"])
@@ -93,6 +95,7 @@ def test_negatives_duplicates_and_padding(rng, kind, reduction, scale, devices):
     close(found, run_in_float64(stock, a, b, scale), 1e-4, 1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 def test_negatives_alone(rng, kind):
     args = normal(rng, 3, 4), normal(rng, 7, 4), np.float32(2)

@@ -17,6 +17,7 @@ def _kl(a, b):
 FORMULAS = {"kl": _kl, "reverse_kl": lambda a, b: _kl(b, a), "js": js_divergence}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("divergence", FORMULAS)
 @pytest.mark.parametrize(
     ("teacher", "student"),
@@ -36,6 +37,7 @@ def test_close_distant_and_confident_distributions(divergence, teacher, student)
     close(run(ours, student, g=1), (y, slopes), 2e-5, 1e-30)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("divergence", FORMULAS)
 def test_a_student_that_is_its_teacher(rng, divergence):
     both = normal(rng, 9, 4), normal(rng, 4, 7)
@@ -46,6 +48,7 @@ def test_a_student_that_is_its_teacher(rng, divergence):
     close(tuple(grads), tuple(map(np.zeros_like, both * 2)), 0, 9 * rounding)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("chunk_size", [None, 1])
 def test_a_class_that_only_the_second_masks_costs_inf(chunk_size):
     def ours(teacher, student, divergence):

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 LOOSE = (1e-4, 2e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("distil", [False, True])
 def test_scattered_masks_with_chunks_that_overlap(rng, reduction, distil):
@@ -45,6 +46,7 @@ def test_scattered_masks_with_chunks_that_overlap(rng, reduction, distil):
     close(jax.vmap(ours)(masks[:2]), jax.vmap(stock)(masks[:2]), *LOOSE)
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("plain_forms")
 class TestBfloat16Products:
     @pytest.mark.parametrize("reduction", ["none", "mean"])

@@ -128,6 +128,7 @@ def _assert_accurate(found, exact):
     assert relative_error(found[1:], exact[1:]) < 3e-3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize("walk", WALKS)
 @pytest.mark.parametrize("settings", ["cpu", "accelerator"], indirect=True)
@@ -186,6 +187,7 @@ def _stepper(walk, labels, **options):
     return jax.jit(partial(step, ours)), exact
 
 
+@pytest.mark.full
 @ONE_PASS
 @pytest.mark.parametrize("devices", [1, 2])
 def test_one_pass_survives_logits_far_from_its_guess(rng, settings, walk, devices):
@@ -205,6 +207,7 @@ def test_one_pass_survives_logits_far_from_its_guess(rng, settings, walk, device
         close(evaluate(bias), losses[0], 2e-6, 1e-7 * height)
 
 
+@pytest.mark.full
 @ONE_PASS
 @pytest.mark.parametrize("devices", [1, 4])
 def test_what_all_classes_share_cancels(rng, settings, walk, devices):
@@ -215,6 +218,7 @@ def test_what_all_classes_share_cancels(rng, settings, walk, devices):
     _assert_accurate(ours(*shared), exact(*shared))
 
 
+@pytest.mark.full
 @ONE_PASS
 def test_one_pass_keeps_small_losses(rng, settings, walk):
     hidden, kernel, labels = _half(rng, WALKS[walk][0], 4096)
@@ -226,6 +230,7 @@ def test_one_pass_keeps_small_losses(rng, settings, walk):
     assert relative_error(found[1:], expected[1:]) < 3e-3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("walk", ["sum of many", "sum of few"])
 def test_a_kernel_of_zeros_rounds_every_label_alike(rng, settings, walk):
     hidden, kernel, labels = _half(rng, WALKS[walk][0], 258)  # bfloat16 has no 257
@@ -234,6 +239,7 @@ def test_a_kernel_of_zeros_rounds_every_label_alike(rng, settings, walk):
     assert relative_error(ours(*args)[2], [exact(*args)[2]]) < 3e-3
 
 
+@pytest.mark.full
 @ONE_PASS
 def test_one_pass_at_the_edges(rng, settings, walk):
     tokens, reduction, learns, _ = WALKS[walk]
@@ -263,6 +269,7 @@ def test_one_pass_at_the_edges(rng, settings, walk):
         equal(gradient, np.zeros(gradient.shape))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fields", [[0], [1], [0, 1, 2]], ids=["log_prob", "entropy", "all"])
 @pytest.mark.parametrize("learns", [True, False])
 def test_statistics_make_logits_again_only_beyond_log_prob(rng, settings, fields, learns):
@@ -281,6 +288,7 @@ def test_statistics_make_logits_again_only_beyond_log_prob(rng, settings, fields
     assert relative_error(found[1 : 2 + learns], exact[1 : 2 + learns]) < 3e-3
 
 
+@pytest.mark.full
 def test_a_frozen_student_forms_its_gradient_for_each_token(rng, settings):
     (hidden, kernel, _), teacher = _half(rng, 208), _half(rng, 208)[:2]
     found = run(lambda x: jaxops.linear_distillation_loss(x, kernel, *teacher), hidden)
@@ -290,6 +298,7 @@ def test_a_frozen_student_forms_its_gradient_for_each_token(rng, settings):
     assert relative_error(found[1], [exact[1]]) < 3e-3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("walk", WALKS)
 def test_any_loss_in_each_form(rng, settings, walk):
     tokens, reduction, learns, forms = WALKS[walk]
@@ -317,6 +326,7 @@ def test_any_loss_in_each_form(rng, settings, walk):
     assert settings[-1] is forms["accelerator"]
 
 
+@pytest.mark.full
 @ONE_PASS
 def test_one_pass_beside_padding(rng, settings, walk):
     hidden, kernel, labels = _half(rng, WALKS[walk][0], 190)
@@ -327,6 +337,7 @@ def test_one_pass_beside_padding(rng, settings, walk):
     _assert_accurate((y, dhidden, *(x[:, :190] for x in dkernel)), expected)
 
 
+@pytest.mark.full
 @ONE_PASS
 @pytest.mark.parametrize("transform", ["vmap", "second", "forward"])
 def test_one_pass_composes_with_transforms(rng, settings, walk, transform):
@@ -386,6 +397,8 @@ def test_the_precision_of_the_call_holds_for_its_backward_pass(rng, settings, pr
     assert any(eqn.invars[0].aval.dtype == jnp.float32 for eqn in products)
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 @pytest.mark.parametrize(("op", "reduction"), [("cross entropy", "none"), ("any loss", "sum")])
 def test_no_derivative_reads_the_padding(rng, op, reduction):
     labels = rng.integers(4, size=7)
@@ -415,6 +428,7 @@ def test_no_derivative_reads_the_padding(rng, op, reduction):
     close(*(jax.jit(partial(derivatives, loss))(*args) for loss in losses), 1e-4, 1e-4)
 
 
+@pytest.mark.full
 def test_unrolled_loops(rng, monkeypatch):
     monkeypatch.setattr(
         plan, "_is_worth_unrolling", lambda call, plan: not call.masked or plan.classes

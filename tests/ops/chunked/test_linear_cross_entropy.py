@@ -15,6 +15,7 @@ def _reduced(fun, reduction):
     return fun if reduction == "none" else lambda *args: fun(*args).sum()
 
 
+@pytest.mark.full
 @for_each_form
 @pytest.mark.parametrize(("classes", "chunk_size"), [(50_257, None), (23, 1), (23, 4), (23, 99)])
 def test_sizes_that_no_chunk_divides(rng, reduction, classes, chunk_size):
@@ -25,6 +26,7 @@ def test_sizes_that_no_chunk_divides(rng, reduction, classes, chunk_size):
     close(run(ours, hidden, kernel), run_in_float64(stock, hidden, kernel), 1e-4, 2e-5)
 
 
+@pytest.mark.full
 @for_each_form
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_a_bias_of_minus_infinity_masks_classes(rng, reduction, softcap):
@@ -43,6 +45,7 @@ def test_a_bias_of_minus_infinity_masks_classes(rng, reduction, softcap):
     close(run(padded, hidden, kernel, bias), run(stock, hidden, kernel, bias), 1e-4, 1e-5)
 
 
+@pytest.mark.full
 @for_each_form
 def test_half_precision_accumulates_in_float32(rng, reduction, half):
     hidden, kernel = normal(rng, 300, 16, dtype=half), normal(rng, 16, 200, dtype=half)
@@ -65,6 +68,7 @@ def test_one_token_and_huge_logits(reduction):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("features", [1, 4])  # with many tokens for them, and with few
 def test_a_weight_of_zero_cancels_an_infinite_loss(features):
     def loss(hidden, weights, reduction):
@@ -85,6 +89,7 @@ def test_a_transposed_kernel_is_pointed_out():
         linear_cross_entropy(np.ones((2, 4)), np.ones((9, 4)), [0, 1])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_a_label_out_of_range_with_a_weight_of_zero_is_left_out(rng, reduction):
     hidden, kernel = normal(rng, 4, 3), normal(rng, 3, 5)

@@ -65,6 +65,7 @@ def _stock(labels, hidden, kernel, bias, rows, *closure, where=True, reduction="
     return losses if reduction == "none" else losses.mean(where=where)
 
 
+@pytest.mark.full
 @REDUCTIONS
 @pytest.mark.parametrize("chunk_size", [None, 5])
 def test_every_gradient_beside_junk_under_the_mask(batch, reduction, chunk_size):
@@ -77,6 +78,7 @@ def test_every_gradient_beside_junk_under_the_mask(batch, reduction, chunk_size)
     close(run(ours, *junk, junk_rows, *closure), expected, *LOOSE)
 
 
+@pytest.mark.full
 @REDUCTIONS
 def test_a_mask_that_selects_nothing(batch, reduction):
     args, labels, where = batch
@@ -85,6 +87,7 @@ def test_a_mask_that_selects_nothing(batch, reduction):
     equal(found, jax.tree.map(np.zeros_like, found))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("learned", range(6))
 def test_one_argument_alone_is_learned(batch, learned):
     args, labels, _ = batch
@@ -169,6 +172,7 @@ def test_traced_integers_and_keys(rng):
     close(*jax.jit(both)(hidden, 2, jax.random.key(1)))
 
 
+@pytest.mark.full
 def test_a_function_is_traced_anew_and_not_kept():
     settings = {"factor": 1.0}
 
@@ -186,6 +190,7 @@ def test_a_function_is_traced_anew_and_not_kept():
     assert alive() is None
 
 
+@pytest.mark.full
 def test_our_own_ops_inside_have_second_derivatives(rng):
     hidden, kernel, labels = normal(rng, 5, 2), normal(rng, 2, 4), rng.integers(4, size=5)
 
@@ -201,6 +206,7 @@ def test_our_own_ops_inside_have_second_derivatives(rng):
     close(*(jax.jit(jax.hessian(f, (0, 1)))(hidden, 0.8) for f in (ours, stock)), *LOOSE)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tokens", [3, 12], ids=["all logits", "a walk"])
 @pytest.mark.parametrize("mapped", [(0, None, 0, None), (None, None, None, 0)])
 def test_lanes_that_share_the_kernel(rng, tokens, mapped):
@@ -214,6 +220,7 @@ def test_lanes_that_share_the_kernel(rng, tokens, mapped):
     close(*(run(jax.vmap(partial(loss, head), mapped), *args) for head in heads), *LOOSE)
 
 
+@pytest.mark.full
 def test_a_symbolic_number_of_tokens(rng):
     kernel = normal(rng, 3, 5)
 
@@ -231,6 +238,7 @@ def test_a_symbolic_number_of_tokens(rng):
         close(exported.call(*args), step(lambda x, y: _surprise(x @ kernel, y) * (y > 0), *args))
 
 
+@pytest.mark.full
 @REDUCTIONS
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("split", [P("data"), P()], ids=["split tokens", "whole tokens"])
@@ -244,6 +252,7 @@ def test_on_a_mesh_that_splits_the_classes(batch, kind, reduction, split):
     close(found, run(partial(_stock, labels, **options), *args), *LOOSE)
 
 
+@pytest.mark.full
 def test_an_explicit_mesh_that_splits_nothing(batch):
     args, labels, _ = batch
     with jax.set_mesh(mesh("Explicit", data=4)):
@@ -251,6 +260,7 @@ def test_an_explicit_mesh_that_splits_nothing(batch):
     close(found, run(partial(_stock, labels), *args), *LOOSE)
 
 
+@pytest.mark.full
 def test_vmap_over_an_explicit_axis(rng):
     hidden, kernel, t = normal(rng, 4, 9, 3), normal(rng, 3, 5), np.float32(0.5)
 
@@ -263,6 +273,7 @@ def test_vmap_over_an_explicit_axis(rng):
     close(found, run(partial(mapped, lambda f, x, w: f(x @ w)), hidden, kernel, t), *LOOSE)
 
 
+@pytest.mark.full
 def test_a_reduced_kernel(batch):
     args, labels, _ = batch
 
@@ -275,6 +286,7 @@ def test_a_reduced_kernel(batch):
     close(found, run(partial(_stock, labels, reduction="mean"), *args), *LOOSE)
 
 
+@pytest.mark.full
 def test_each_device_walks_its_own_tokens(rng):
     heights = set()
 
@@ -289,6 +301,7 @@ def test_each_device_walks_its_own_tokens(rng):
     assert heights == {(6, 8)}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_neither_tokens_nor_logits_are_sent(rng, kind):
     def mean(hidden, kernel, t, labels):
@@ -307,6 +320,7 @@ def test_neither_tokens_nor_logits_are_sent(rng, kind):
     assert cost(program, "cpu").bytes_sent < 1.25 * 2 * args[1].nbytes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_a_closure_under_shard_map_with_a_cotangent_for_each_device(batch, check_vma):
     args, labels, where = batch
@@ -323,6 +337,7 @@ def test_a_closure_under_shard_map_with_a_cotangent_for_each_device(batch, check
     close(run(partial(split, labels, where), *args), expected, *LOOSE)
 
 
+@pytest.mark.full
 def test_a_closure_that_alone_varies_across_devices(rng):
     hidden, kernel, t = normal(rng, 5, 3), normal(rng, 3, 4), normal(rng, 4, 1)
 
@@ -339,6 +354,8 @@ def test_a_closure_that_alone_varies_across_devices(rng):
     close(run(ours, hidden, t), run(stock, hidden, t), *LOOSE)
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 def test_a_closure_that_is_split_like_the_classes(rng):
     def loss(head, hidden, kernel, gains):
         return head(lambda x: jax.nn.logsumexp(x * gains, -1), hidden, kernel)
@@ -350,6 +367,8 @@ def test_a_closure_that_is_split_like_the_classes(rng):
     close(found, run(partial(loss, lambda f, x, w: f(x @ w)), *args), *LOOSE)
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 def test_a_row_that_tokens_share_is_not_copied_for_each():
     def mean(hidden, kernel, offsets):
         def fun(logits, offsets):
@@ -362,6 +381,8 @@ def test_a_row_that_tokens_share_is_not_copied_for_each():
     assert needed < 4 * (4 * 2048 * 4096) / 4 + workspace()
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 @pytest.mark.parametrize("tokens", [3, 7], ids=["all logits", "a walk"])
 def test_only_what_is_learned_is_differentiated(rng, tokens):
     """Neither the loop nor the callback has a transpose."""
@@ -380,6 +401,8 @@ def test_only_what_is_learned_is_differentiated(rng, tokens):
     close(*(jax.jit(jax.grad(partial(loss, head), (0, 1)))(*args) for head in heads), *LOOSE)
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 def test_second_derivatives_beside_rows_that_do_not_count(rng):
     """The last chunk has a filler row, and the function has no derivative at logits of zero."""
 
@@ -407,6 +430,8 @@ def test_second_derivatives_beside_rows_that_do_not_count(rng):
     close(*(jax.jit(partial(second, loss))(*args) for loss in (ours, stock)), 1e-3, 1e-4)
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 @pytest.mark.parametrize("chunk_size", [None, 1])
 def test_one_column_of_a_cumsum(chunk_size):
     def total(hidden):
@@ -416,11 +441,13 @@ def test_one_column_of_a_cumsum(chunk_size):
     equal(jax.grad(total)(np.ones((2, 7), np.float32)), [[1, 1, 1, 1, 0, 0, 0]] * 2)
 
 
+@pytest.mark.full
 def test_an_infinite_loss_of_weight_zero():
     args = lambda x, s: x[:, 0] + s, np.eye(2), np.eye(2), [1.0, inf]
     equal(linear_loss(*args, weights=[2, 0], reduction="mean"), 2.0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fun", "options", "message"),
     [
@@ -443,6 +470,7 @@ def test_a_function_that_returns_something_else(fun, options, message):
         linear_loss(fun, np.ones((2, 3, 4)), np.ones((4, 5)), **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shape", [(2,), (3,), (3, 2), (2, 2, 7)])
 def test_rows_that_do_not_fit_the_tokens(shape):
     with pytest.raises(ValueError, match=r"`per_token\[0\]\['old'\]` must .* \(2, 3\)"):

@@ -24,12 +24,17 @@ OVER_A_KERNEL = [case for case in BUILT_IN if "contrastive" not in case.op]
 MEAN = partial(linear_cross_entropy, reduction="mean")
 
 
+def _settings(*settings):
+    """Under `vmap`, the oldest JAX has failures that are expected."""
+    return [pytest.param(x, marks=[pytest.mark.oldest] * (x is under_vmap)) for x in settings]
+
+
 def _bytes(case, setting, sizes):
     return ours_and_stock(case, lambda fun: setting(fun, case, sizes))
 
 
 @pytest.mark.parametrize("case", BUILT_IN, ids=lambda case: case.name)
-@pytest.mark.parametrize("setting", SETTINGS.values())
+@pytest.mark.parametrize("setting", _settings(*SETTINGS.values()))
 def test_never_more_memory_than_stock(case, setting, request):
     old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
     if setting is under_vmap and case.op == "linear_cross_entropy" and old_cpu:
@@ -46,7 +51,7 @@ def test_never_more_memory_than_stock(case, setting, request):
 
 
 @pytest.mark.parametrize("case", OF_ROWS, ids=lambda case: case.name)
-@pytest.mark.parametrize("setting", [plainly, under_vmap, with_saved_dots])
+@pytest.mark.parametrize("setting", _settings(plainly, under_vmap, with_saved_dots))
 def test_linear_loss_takes_no_more_memory_than_stock(case, setting, request):
     """It cannot walk over classes, so it gains nothing where those are split or tokens are few."""
     old_cpu = on_cpu() and jax.__version_info__ < (0, 11)

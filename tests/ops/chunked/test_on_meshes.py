@@ -18,7 +18,7 @@ from jaxops._src.ops.chunked.likelihood import Likelihood
 from tests.helpers import close, mesh, nan, normal, pull, run
 from tests.table import head_cross_entropy
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0}
 LOOSE = (1e-4, 1e-5)
@@ -140,7 +140,6 @@ def test_labels_of_a_split_vocabulary_are_checked_against_the_whole(batch):
     close(losses[:4], [_stock(*batch[:3], labels)[0], nan, nan, 0])
 
 
-@pytest.mark.full
 def test_a_training_step_across_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

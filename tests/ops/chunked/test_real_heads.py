@@ -63,12 +63,14 @@ def _both(loss, head, width=128, place=lambda x: x, **options):
     return found, (y, dhidden, *(np.nan_to_num(_padded(x, width)) for x in by_class))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("chunk_size", [None, 7])
 def test_padding_may_hold_anything(head, loss, chunk_size):
     close(*_both(loss, head, chunk_size=chunk_size), *LOOSE)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_device_that_holds_only_padding(head, loss):
     with jax.set_mesh(mesh("Explicit", model=4)):
@@ -77,6 +79,7 @@ def test_a_device_that_holds_only_padding(head, loss):
     close(*both, *LOOSE)
 
 
+@pytest.mark.full
 def test_a_label_in_the_padding_is_out_of_range(head):
     call = partial(jaxops.linear_cross_entropy, head[0][:2], head[1], num_classes=100)
     with pytest.raises(ValueError, match=r"`labels` must lie in \[0, 100\), got 100"):
@@ -84,12 +87,14 @@ def test_a_label_in_the_padding_is_out_of_range(head):
     assert np.isnan(jax.jit(call)(jnp.array([99, 100]))).tolist() == [False, True]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("num_classes", [0, CLASSES + 1, 5.0, True])
 def test_a_wrong_number_of_classes(head, num_classes):
     with pytest.raises((TypeError, ValueError), match="linear_token_stats: `num_classes` must"):
         jaxops.linear_token_stats(*head[:2], 0, num_classes=num_classes)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("widths", [(128, 120), (120, 128), (CLASSES, 120)])
 @pytest.mark.parametrize("way", ["by classes", "by tokens", "vmap", "Auto", "Explicit"])
 def test_a_teacher_that_is_padded_differently(rng, head, widths, way):
@@ -126,6 +131,7 @@ def test_a_teacher_that_is_padded_differently(rng, head, widths, way):
     close(found, (y, dhidden, *(np.nan_to_num(_padded(x, widths[0])) for x in by_class)), *LOOSE)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_no_kernel_is_copied(reduction):
     def loss(hidden, kernel, teacher):

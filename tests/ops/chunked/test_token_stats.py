@@ -18,6 +18,7 @@ def batch(rng):
     return normal(rng, 3, 5, 4), normal(rng, 4, 11), rng.integers(11, size=(3, 5))
 
 
+@pytest.mark.full
 def test_each_field_takes_its_own_cotangent(batch):
     def fields(fun, hidden, kernel):
         return jnp.stack(fun(hidden, kernel, batch[2], temperature=0.7, softcap=3.0)[:3])
@@ -26,6 +27,7 @@ def test_each_field_takes_its_own_cotangent(batch):
     close(run(ours, *batch[:2]), run(partial(fields, token_stats), *batch[:2]), 1e-4, 1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_the_loss_reports_the_same_without_a_gradient(batch, reduction):
     where = np.arange(5) > 1
@@ -44,6 +46,7 @@ def test_the_loss_reports_the_same_without_a_gradient(batch, reduction):
     close(run(logged, *batch[:2]), run(loss, *batch[:2]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("chunk_size", [1, None])
 @pytest.mark.parametrize("label", [1, 2])
 def test_a_confident_token_keeps_its_small_terms(chunk_size, label):
@@ -58,6 +61,7 @@ def test_a_confident_token_keeps_its_small_terms(chunk_size, label):
         close(run(partial(field, i), [0, 21, -2], g=1), exactly(formula, [0, 21, -2]), 2e-5, 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("chunk_size", [1, 3, 4, None])
 def test_masked_classes_ties_and_bad_labels(chunk_size):
     bias = np.float32([-inf, -inf, 0, 1, 1, -inf, 1, -inf])
@@ -70,6 +74,7 @@ def test_masked_classes_ties_and_bad_labels(chunk_size):
     assert found.prediction.dtype == np.int32
 
 
+@pytest.mark.full
 def test_a_traced_temperature_that_is_not_positive_gives_nan(batch):
     entropy = jax.jit(lambda t: linear_token_stats(*batch, temperature=t).entropy)
     assert np.isnan([entropy(0.0), entropy(-1.0)]).all()

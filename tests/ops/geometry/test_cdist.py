@@ -56,6 +56,7 @@ def _clouds(rng):
     yield clusters(0, 1e-15, 1e-17)
 
 
+@pytest.mark.full
 @for_each_metric
 def test_close_pairs_in_far_clusters(rng, metric):
     ours = jax.jit(partial(pull, partial(jaxops.cdist, metric=metric)))
@@ -72,6 +73,7 @@ def test_close_pairs_in_far_clusters(rng, metric):
             close(found, right, 0, 1e-3 * np.abs(right).max())
 
 
+@pytest.mark.full
 @for_each_metric
 def test_equal_points_are_at_exactly_zero(rng, metric):
     points = np.repeat(normal(rng, 1, 20) + 100, 3, axis=0)
@@ -97,6 +99,7 @@ def test_a_zero_vector_is_at_cosine_distance_one():
     equal((y, grad), ([[1, 1], [1, 0]], np.zeros((2, 2))))
 
 
+@pytest.mark.full
 @for_each_metric
 def test_batch_axes_broadcast(rng, metric):
     a, b = normal(rng, 2, 1, 5, 19), normal(rng, 3, 4, 19)
@@ -104,6 +107,7 @@ def test_batch_axes_broadcast(rng, metric):
     close(run(partial(jaxops.cdist, metric=metric), a, b), expected, 1e-4, 2e-5)
 
 
+@pytest.mark.full
 @for_each_metric
 def test_one_set_against_itself(rng, metric):
     a = normal(rng, 2, 6, 19)
@@ -111,6 +115,7 @@ def test_one_set_against_itself(rng, metric):
     close(run(partial(jaxops.cdist, metric=metric), a), expected, 1e-4, 2e-5)
 
 
+@pytest.mark.full
 @for_each_metric
 def test_self_distances_are_exactly_symmetric(rng, metric):
     points = normal(rng, 40, 70)
@@ -123,6 +128,7 @@ def test_points_without_features():
     equal(run(jaxops.cdist, np.ones((2, 0), np.float32))[0], np.zeros((2, 2)))
 
 
+@pytest.mark.full
 @for_each_metric
 def test_memory_does_not_grow_with_pairs_times_features(metric):
     size = 256 if on_cpu() else 1024  # so that the workspace of a product does not count
@@ -145,6 +151,7 @@ def _check(metric, a, b):
         close(found, right, 0, 1e-3 * np.abs(right).max())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
 @pytest.mark.parametrize("partners", [1, 4, 5])
 def test_a_few_close_pairs_among_distant_ones(rng, metric, partners):
@@ -172,6 +179,7 @@ def test_the_products_vouch_only_for_what_they_get_right(rng, features, kind):
     assert 0.5 < right.mean() < 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("features", [1, 2, 4, 5, 64])
 def test_the_pull_of_thousands_of_equal_neighbours(features):
     """Two far clusters, each pulled only from within: long sums of equal terms that cancel."""
@@ -183,6 +191,7 @@ def test_the_pull_of_thousands_of_equal_neighbours(features):
     close(found, -np.sign(a) * pull * 20_000 / np.sqrt(features), 1e-3, 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("metric", METRICS[:3])
 def test_as_many_features_as_an_image_has(metric):
     a = np.float32([[0] * 150_528, [0.9] * 150_528])
@@ -190,6 +199,7 @@ def test_as_many_features_as_an_image_has(metric):
         close(jaxops.cdist(a, b, metric=metric), distance.cdist(f64(a), f64(b), metric), 1e-5, 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("metric", METRICS)
 @for_few_and_more_features
 def test_a_placeholder_touches_only_its_own_distances(metric, zeros):
@@ -200,6 +210,7 @@ def test_a_placeholder_touches_only_its_own_distances(metric, zeros):
     close(jaxops.cdist([[0, 0, *zeros], points[2]], [[3, 4, *zeros]])[0], [5])
 
 
+@pytest.mark.full
 def test_batches_of_queries_do_not_copy_the_set_that_they_share():
     def needed(*queries):
         shapes = (jax.ShapeDtypeStruct((*n, 512), np.float32) for n in (queries, (8192,)))
@@ -215,6 +226,7 @@ def test_subnormal_distances(subnormals, features):
     close((da[0, :2], db[0, :2]), (np.array([-1, 1]) / 2**0.5, np.array([1, -1]) / 2**0.5), 1e-4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_lanes_do_not_copy_the_set_that_they_share(rng, metric):
     plain = partial(jaxops.cdist, metric=metric)
@@ -227,6 +239,8 @@ def test_lanes_do_not_copy_the_set_that_they_share(rng, metric):
     close(mapped(a, b)[0], distance.cdist(a[0], b, metric))
 
 
+@pytest.mark.full
+@pytest.mark.oldest
 def test_lanes_of_the_second_set_do_not_copy_the_first(rng):
     mapped = jax.vmap(jaxops.cdist, (None, 0))
     a, b = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((40_000, 96), (128, 2, 96)))
@@ -237,6 +251,7 @@ def test_lanes_of_the_second_set_do_not_copy_the_first(rng):
     close(run(mapped, a, b), run_in_float64(partial(_by_broadcasting, "euclidean"), a, b), 1e-4)
 
 
+@pytest.mark.full
 def test_rows_that_share_an_axis_of_the_mesh(rng):
     a, b = normal(rng, 4, 6), normal(rng, 2, 6)
     with jax.set_mesh(mesh("Explicit", data=2, fsdp=2)):

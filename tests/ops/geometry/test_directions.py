@@ -44,6 +44,7 @@ def _stock(a, b, where=True):
     return optax.cosine_similarity(a, b)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("a", "b", "mask"),
     [
@@ -88,6 +89,7 @@ def test_all_pairs_on_an_explicit_mesh(rng):
         close(run(_all_pairs, *placed), expected)
 
 
+@pytest.mark.full
 def test_second_derivatives_of_all_pairs(rng):
     a, b = normal(rng, 2, 3), normal(rng, 4, 3)
 

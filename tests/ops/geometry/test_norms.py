@@ -11,6 +11,7 @@ from tests.helpers import close, equal, inf, nan, run
 SCALES = [1e-37, 1e-30, 1e-20, 1e-10, 1, 1e19, 1e20, 5e37]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "op", [jaxops.l2_norm, jaxops.l1_norm, jaxops.global_norm, jaxops.normalize, jaxops.std]
 )

@@ -15,6 +15,7 @@ def _plain(x, scale, bias, where=True):
     return jnp.where(where.reshape(x.shape), y, 0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("axis", [1, -1])
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_mean_of_a_thousand_spreads(rng, axis, masked):

@@ -57,6 +57,7 @@ def test_rms_norm_of_zeros_and_of_large_float16():
     equal(jaxops.rms_norm(jnp.float16([60000, -60000])), [1, -1])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("axis", [0, 1, 2, -1])
 def test_batch_norm_matches_flax_on_any_channel_axis(rng, axis):
     x = normal(rng, 3, 4, 5, 2)
@@ -100,6 +101,7 @@ def test_too_few_entries_leave_the_running_statistics_alone():
     equal(found, ([7, 6, 4.5], [4, 4, 3]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("transform", ["vmap", "shard_map", "shard_map without check_vma"])
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_named_axis_gives_the_whole_batch(rng, transform, masked):
@@ -180,6 +182,7 @@ def test_a_variance_that_overflows_gives_nan_in_its_slice_only(layer, where):
         assert np.isfinite(result[2]).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shapes", [((3, 5), (5,)), ((2, 1, 1, 5), (2, 1, 1, 1))])
 def test_a_scale_for_each_head_or_example(rng, shapes):
     x, (scale, bias) = normal(rng, 2, 4, 3, 5), (normal(rng, *shape) for shape in shapes)

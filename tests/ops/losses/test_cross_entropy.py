@@ -44,6 +44,7 @@ def test_a_confident_prediction_keeps_its_small_loss():
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", recorded("pytorch")["cross_entropy"])
 def test_weights_smoothing_and_the_mean_agree_with_pytorch(case):
     options = {name: case[name] for name in ("labels", "class_weights", "label_smoothing")}
@@ -138,6 +139,7 @@ def test_ignore_index_is_compared_exactly(loss, traced, labels, ignored, second)
             fun(labels)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "loss",
     [

@@ -66,6 +66,7 @@ def test_the_divergence_is_never_negative(rng):
     assert jaxops.softmax_kl_divergence(a, b).min() >= 0
 
 
+@pytest.mark.full
 def test_the_hessian_at_equal_distributions_is_the_fisher_information():
     x = jnp.array([1.0, 2.0, 2.0, -inf])
     p = special.softmax(x)
@@ -73,6 +74,7 @@ def test_the_hessian_at_equal_distributions_is_the_fisher_information():
         close(jax.jit(hessian)(x, x), np.diag(p) - np.outer(p, p))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("a", "b"),
     [
@@ -86,6 +88,7 @@ def test_js_keeps_its_digits(a, b):
     close(run(jaxops.softmax_js_divergence, a, b, g=1), exactly(js_divergence, a, b), 2e-5, 1e-30)
 
 
+@pytest.mark.full
 def test_js_of_disjoint_and_masked_classes():
     js = jaxops.softmax_js_divergence
     close(run(js, [30, 0], [0, 30], g=1), exactly(js_divergence, [30, 0], [0, 30]), atol=1e-7)
@@ -94,6 +97,7 @@ def test_js_of_disjoint_and_masked_classes():
     close(run(js, [-inf, -inf], [0, 1]), (0.0, np.zeros(2), np.zeros(2)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("beta", [2.0**-16, 0.1, 0.5, 0.75, 1 - 2.0**-16])
 @pytest.mark.parametrize(
     ("a", "b"),

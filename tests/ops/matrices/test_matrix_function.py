@@ -50,6 +50,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ours", "exact"), FUNCTIONS.values(), ids=FUNCTIONS)
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_eigenvalues_at_any_distance(ours, exact, scale):
@@ -120,6 +121,7 @@ def test_a_matrix_that_is_not_symmetric():
     close(jnp.trace(y[1]), np.trace(linalg.sqrtm(f64(s @ t))))
 
 
+@pytest.mark.full
 def test_the_closure_gets_its_gradient(rng):
     def trace(a, power, count):
         y = matrix_function(lambda x: count * x**power, a)
@@ -146,6 +148,7 @@ def test_a_closure_that_devices_share():
     close(jax.jit(jax.grad(sharded))(2.0, a), 8 * np.log(2) + 18 * np.log(3))
 
 
+@pytest.mark.full
 def test_second_derivatives_need_distinct_eigenvalues():
     def total(fun, a):
         return (fun(a) * G).sum()

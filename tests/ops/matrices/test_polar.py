@@ -32,6 +32,7 @@ def test_a_multiple_of_the_identity():
     equal(found, np.array([[0, 1], [-1, 0]]) / 8)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 5)])
 def test_singular_values_at_any_distance(shape):
     for gap in (0, 1e-6, 1e-3, 1):
@@ -41,6 +42,7 @@ def test_singular_values_at_any_distance(shape):
         close(found, run_in_float64(_by_iteration, a))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("shape", [(3, 3), (4, 3)])
 def test_higher_derivatives_where_they_repeat(rng, shape):
     a, weights, along = _with_values([2, 2, 2], *shape), *normal(rng, 2, *shape)
