@@ -9,7 +9,6 @@ import numpy as np
 import optax
 
 import jaxops
-from benchmarks import table
 from benchmarks.cases import (
     OTHER_STOCK,
     SIZES,
@@ -23,6 +22,7 @@ from benchmarks.cases import (
     stock_js,
     stock_kl,
 )
+from tests import table
 
 _IGNORED = -100
 

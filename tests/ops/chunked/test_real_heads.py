@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from benchmarks import table
+from tests import table
 from tests.helpers import close, mesh, nan, normal, run, run_in_float64, temporaries, workspace
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
