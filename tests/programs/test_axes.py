@@ -195,7 +195,6 @@ def test_what_passes_has_the_results_of_all_logits(rng, kind):
     close(found, run(lambda x: fun(x @ TABLE, jnp.asarray(labels)), hidden), 1e-4, 1e-4)
 
 
-@pytest.mark.never_sampled
 @pytest.mark.parametrize("cause", MIXING)
 def test_a_function_that_mixes_tokens_is_refused(cause):
     for fun in MIXING[cause]:

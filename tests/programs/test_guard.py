@@ -351,6 +351,17 @@ def test_a_shared_weight_under_shard_map(rng):
         close(jax.jit(step)(w, x), expected)
 
 
+def test_a_weight_whose_gradient_is_left_unreduced(rng):
+    def loss(w, x):
+        return lax.scan(lambda total, _: (total + _root(x @ w).sum(), None), 0.0, length=2)[0]
+
+    w, x = normal(rng, 3, 2), normal(rng, 4, 3)
+    expected = jax.grad(lambda w: 2 * jaxops.safe_sqrt(x @ w).sum())(w)
+    with jax.set_mesh(mesh("Explicit", data=2)):
+        placed = jax.reshard(w, P(reduced={"data"})), jax.device_put(x, P("data"))
+        close(jax.reshard(jax.jit(jax.grad(guard(loss)))(*placed), P()), expected)
+
+
 def test_a_callback_runs_once():
     seen = []
 

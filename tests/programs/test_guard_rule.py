@@ -169,6 +169,12 @@ def test_a_loss_that_is_not_finite_keeps_the_gradient_of_stock_jax(jacobian):
     assert np.isnan(jacobian(guard(lambda x: jnp.log(x @ x)))(ZERO)).all()
 
 
+def test_a_rule_may_pass_a_nan_on_by_a_zero():
+    total = jax.custom_vjp(lambda x: x.sum())
+    total.defvjp(lambda x: (x.sum(), x), lambda x, g: (g + 0 * x,))
+    equal(jax.grad(guard(total))(np.float32([1, nan])), [1, nan])
+
+
 def test_each_lane_of_a_vmap_has_its_own_loss():
     rows = np.float32([[0, 0], [0, nan]])
     equal(jax.jit(jax.vmap(jax.grad(guard(norm))))(rows), [[0, 0], [nan, nan]])

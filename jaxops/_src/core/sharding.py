@@ -59,6 +59,11 @@ def is_split(*arrays: Array | None) -> bool:
     return any(axis is not None for x in arrays if x is not None for axis in layout(x))
 
 
+def is_unreduced(aval: Any) -> bool:
+    """Whether a JAX type is that of a sum which devices have yet to form. It can only be added."""
+    return hasattr(aval, "sharding") and bool(aval.sharding.spec.unreduced)
+
+
 def shard_like(x: Array, model: Array) -> Array:
     """`x` with the explicit sharding of `model`."""
     if layout(x) == layout(model):

@@ -1,21 +1,14 @@
 """Where an equation stands: its line in the user's code, its pass and its loops."""
 
-import contextlib
 import itertools
-import os
 import re
-import sysconfig
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import jax
 
 from jaxops._src.programs.control_flow import equations
 from jaxops._src.programs.jaxprs import opened
+from jaxops._src.programs.lines import OURS, frames_of, users_frame
 
-_OURS = (f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLUMBING = ("broadcast_in_dim", "convert_element_type")
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "call_hi_primitive", "shard_map", "guard")
 
@@ -47,11 +40,6 @@ class Place(NamedTuple):
             yield self
             yield from self.outer.outwards()
 
-    def frames(self) -> list[Any]:
-        """The Python calls that made the equation, innermost first, within its own jaxpr."""
-        traceback = self.eqn.source_info.traceback
-        return [] if traceback is None else list(traceback.frames)
-
 
 def begins_backward(eqn: Any) -> bool:
     """Whether the equation belongs to a backward pass that is not differentiated itself."""
@@ -78,7 +66,7 @@ def _call_site(eqn: Any) -> Any:
     """The innermost instruction outside JAX that made the equation; without one, its traceback."""
     traceback = eqn.source_info.traceback
     sites = zip(*traceback.raw_frames(), strict=True) if traceback else ()
-    return next((site for site in sites if not site[0].co_filename.startswith(_OURS)), traceback)
+    return next((site for site in sites if not site[0].co_filename.startswith(OURS)), traceback)
 
 
 def _name(eqn: Any) -> str:
@@ -115,18 +103,12 @@ def _function(line: Place, entered: Sequence[str], differentiated: str) -> str:
 def source_of(place: Place, fallback: tuple[str, int]) -> Source:
     """The innermost line outside installed packages; or else outside JAX, or else `fallback`."""
     places = list(place.outwards())
-    lines = [(depth, frame) for depth, each in enumerate(places) for frame in each.frames()]
-    inner = [
-        i
-        for skipped in ((*_OURS, *_INSTALLED), (*_OURS, contextlib.__file__))
-        for i, (_, frame) in enumerate(lines)
-        if not frame.file_name.startswith((*skipped, "<frozen"))
-    ]
-    depth, where = len(places), fallback
-    if inner:
-        depth, frame = lines[inner[0]]
-        where, lines = (frame.file_name, frame.line_num), lines[: inner[0]]
-    around = places[depth + 1 :] if inner else places
+    lines = [(depth, frame) for depth, each in enumerate(places) for frame in frames_of(each.eqn)]
+    inner = users_frame([frame for _, frame in lines])
+    depth, where, around = len(places), fallback, places
+    if inner is not None:
+        depth, frame = lines[inner]
+        where, lines, around = (frame.file_name, frame.line_num), lines[:inner], places[depth + 1 :]
     iterations = tuple(each.iteration for each in around[::-1] if each.iteration is not None)
     if not places:
         return Source(*where, iterations, frozenset(), "", None)

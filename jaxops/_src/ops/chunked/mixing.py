@@ -1,11 +1,8 @@
 """Refuses a function for `linear_loss` whose results on chunks would not be those on all tokens."""
 
 import contextlib
-import os
-import sysconfig
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path as FilePath
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +11,7 @@ from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.programs.dependence import Cause, Dependence, Digit, Fault, Path, combined
 from jaxops._src.programs.follow import CustomRule, Follower, is_followed
 from jaxops._src.programs.jaxprs import evaluate, opened
-
-_OURS = tuple(
-    f"{x}{os.sep}" for x in (FilePath(jax.__file__).parent, FilePath(__file__).parents[3])
-)
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+from jaxops._src.programs.lines import frames_of, users_frame
 
 _ADVICE = {
     Cause.MIXED: (
@@ -54,16 +47,9 @@ class Checked(NamedTuple):
 
 
 def _line(path: Path) -> str:
-    """The innermost line outside installed packages, or else outside JAX and jaxops."""
-    tracebacks = filter(None, (eqn.source_info.traceback for eqn in reversed(path)))
-    frames = [frame for traceback in tracebacks for frame in traceback.frames]
-    lines = (
-        f" at {frame.file_name}:{frame.line_num}"
-        for skipped in ((*_OURS, *_INSTALLED), _OURS)
-        for frame in frames
-        if not frame.file_name.startswith((*skipped, "<frozen"))
-    )
-    return next(lines, "")
+    frames = [frame for eqn in reversed(path) for frame in frames_of(eqn)]
+    i = users_frame(frames)
+    return "" if i is None else f" at {frames[i].file_name}:{frames[i].line_num}"
 
 
 def _message(fault: Fault, subject: str = "`fun`") -> str:

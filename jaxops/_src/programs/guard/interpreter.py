@@ -18,6 +18,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.sharding import is_unreduced
 from jaxops._src.programs.control_flow import (
     Subprogram,
     is_inlined,
@@ -88,10 +89,20 @@ class Interpreter:
         """`x` as another kind. If a derivative begins with it, its zeros count as left out."""
         if not _is_derivative(found := Tracked(x.value, kind)):
             return found
-        value = cleared(x)
-        live = (value != 0) if x.live is None else x.live
-        pole = ~jnp.isfinite(value) if x.pole is None else x.pole
-        return Tracked(value, kind, *self._needed(lambda: live, lambda: pole))
+        value = self.cleared(x)
+        if is_unreduced(jax.typeof(value)):
+            return Tracked(value, kind, *self._needed(lambda: True, lambda: True))
+        masks = self._needed(
+            lambda: value != 0 if x.live is None else x.live,
+            lambda: ~jnp.isfinite(value) if x.pole is None else x.pole,
+        )
+        return Tracked(value, kind, *masks)
+
+    def cleared(self, x: Tracked) -> Any:
+        """The value as a derivative. That of an unused result is zero, whatever slopes it met."""
+        if x.kind != Kind.ZEROS or is_unreduced(jax.typeof(x.value)):
+            return x.value
+        return jnp.where(self.allowed, jnp.zeros_like(x.value), x.value)
 
     def _needed(self, live: Callable[[], Any], pole: Callable[[], Any]) -> tuple[Any, Any]:
         """Computes those of the two masks that the mode follows."""
@@ -108,12 +119,14 @@ class Interpreter:
             return eqn.params["plan"].interpret(operands, self.allowed)
         if subs := subprograms(eqn):
             return self._control_flow(eqn, subs[-1], operands, kinds)
+        if any(is_unreduced(v.aval) for v in (*eqn.invars, *eqn.outvars)):
+            masks = self._needed(lambda: True, lambda: True)
+            results = evaluate(eqn, *(x.value for x in operands))
+            return [Tracked(y, kind, *masks) for y, kind in zip(results, kinds, strict=True)]
         if is_product(eqn, given):
             return [self._product(eqn, operands, kinds[0])]
         if is_opaque(eqn) and self.mode != Mode.RULE:
-            message = (
-                f"guard: cannot see into `{eqn.primitive.name}`, and leaves its NaNs as they are"
-            )
+            message = f"guard: cannot see into `{eqn.primitive.name}`, and leaves its NaNs alone"
             warnings.warn(message, stacklevel=1)
         return self._linear(eqn, operands, kinds)
 
@@ -125,9 +138,9 @@ class Interpreter:
             if is_inlined(eqn):
                 return x
             x = self.as_kind(x, kind)
-            live, pole = (
-                None if mask is None else full(mask, x.value) for mask in (x.live, x.pole)
-            )
+            if is_unreduced(jax.typeof(x.value)):
+                return Tracked(x.value, kind)
+            live, pole = (m if m is None else full(m, x.value) for m in (x.live, x.pole))
             return replace(x, live=live, pole=pole)
 
         def run(sub: Subprogram, allowed: Any, inputs: list[Tracked]) -> list[Tracked]:
@@ -154,21 +167,15 @@ class Interpreter:
         return factor._replace(live=~factor.zero()) if kind <= Kind.FIXED else factor
 
     def _product(self, eqn: Any, operands: list[Tracked], kind: Kind) -> Tracked:
-        for i, v in enumerate(eqn.invars[:2]):
-            is_plain = isinstance(v, Literal) and np.all(np.isfinite(v.val) & (v.val != 0))
-            if (
-                is_plain
-                and eqn.primitive.name in ("mul", "div")
-                and _is_derivative(operands[1 - i])
-            ):
-                return replace(
-                    operands[1 - i], value=evaluate(eqn, *(x.value for x in operands))[0]
-                )
+        is_entrywise = eqn.primitive.name in ("mul", "div")
+        for v, other in zip(eqn.invars, operands[::-1], strict=True) if is_entrywise else ():
+            if isinstance(v, Literal) and np.all(np.isfinite(v.val) & (v.val != 0)):
+                return replace(other, value=evaluate(eqn, *(x.value for x in operands))[0])
         a, b = (self._factor(eqn, place, operands) for place in (0, 1))
         y, live = product(eqn, a, b, [x.value for x in operands[2:]], self.allowed)
 
         def pole() -> Mask:
-            if eqn.primitive.name not in ("mul", "div"):
+            if not is_entrywise:
                 return ~jnp.isfinite(y)
             return both(either(*(both(x.pole, x.bad()) for x in (a, b))), ~jnp.isfinite(y))
 
@@ -176,9 +183,9 @@ class Interpreter:
 
     def _linear(self, eqn: Any, operands: list[Tracked], kinds: list[Kind]) -> list[Tracked]:
         """Any other step. What is no derivative counts as live, unless it is a fixed zero."""
-        name, values = eqn.primitive.name, list(map(cleared, operands))
-        if name not in primitives.LINEAR or name in primitives.PARALLEL:
-            values = [x.value for x in operands]
+        name = eqn.primitive.name
+        is_summed = name in primitives.LINEAR - primitives.PARALLEL
+        values = [self.cleared(x) if is_summed else x.value for x in operands]
         results = evaluate(eqn, *values)
         if not any(map(_is_derivative, outputs := list(map(Tracked, results, kinds)))):
             return outputs
@@ -186,11 +193,8 @@ class Interpreter:
         def live_of(x: Tracked) -> Mask:
             if x.live is not None:
                 return x.live
-            if (
-                x.kind == Kind.FIXED
-                and is_inexact(jax.typeof(x.value))
-                and name not in primitives.CLIPS
-            ):
+            is_fixed = x.kind == Kind.FIXED and is_inexact(jax.typeof(x.value))
+            if is_fixed and name not in primitives.CLIPS:
                 return jnp.asarray(x.value) != 0
             return x.kind > Kind.FIXED
 
@@ -210,14 +214,10 @@ class Interpreter:
         return list(map(Tracked, results, kinds, *masks))
 
 
-def cleared(x: Tracked) -> Any:
-    """The value as a derivative. That of an unused result is zero, whatever slopes it has met."""
-    return jnp.zeros_like(x.value) if x.kind == Kind.ZEROS else x.value
-
-
 def guarded(fun: Callable[[Any], Any], g: Any) -> Any:
     """`fun(g)`, in which a zero that comes from `g`, times or over anything else, is zero."""
     program, shapes = jax.make_jaxpr(fun, return_shape=True)(g)
     inputs = [Tracked(x, Kind.DERIVATIVE) for x in jax.tree.leaves(g)]
-    results = Interpreter(Analysis(program), Mode.RULE).run(program, inputs)
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(cleared, results))
+    interpreter = Interpreter(Analysis(program), Mode.RULE)
+    results = map(interpreter.cleared, interpreter.run(program, inputs))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -14,8 +14,8 @@ from jax import lax
 
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.lanes import is_mapped
-from jaxops._src.core.sharding import varying
-from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked, cleared
+from jaxops._src.core.sharding import is_unreduced, varying
+from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked
 from jaxops._src.programs.guard.kinds import Analysis, Kind, mark_result
 from jaxops._src.programs.guard.masks import Mask, both
 from jaxops._src.programs.jaxprs import as_function, traced
@@ -74,7 +74,8 @@ class Plan:
         interpreter = Interpreter(Analysis(self.jaxpr), self.mode or Mode.HIGHER, allowed)
         pairs = zip(operands, self.kinds, strict=True)
         kinds = (x.kind if x.kind >= Kind.DERIVATIVE else own for x, own in pairs)
-        return interpreter.run(self.jaxpr, list(map(interpreter.as_kind, operands, kinds)))
+        results = interpreter.run(self.jaxpr, list(map(interpreter.as_kind, operands, kinds)))
+        return [replace(y, value=interpreter.cleared(y)) for y in results]
 
 
 def of_function(program: Any) -> Plan:
@@ -100,9 +101,8 @@ def _cancelling_if(conditions: Function, plan: Plan) -> Plan:
         allowed = both(*map(jnp.all, conditions(*operands)))
         if not isinstance(allowed, bool) and (names := varying(allowed)):
             allowed = lax.pmin(allowed.astype(jnp.int32), tuple(sorted(names, key=str))) > 0
-        return list(
-            map(cleared, plan.interpret([Tracked(x, Kind.FIXED) for x in operands], allowed))
-        )
+        inputs = [Tracked(x, Kind.FIXED) for x in operands]
+        return [y.value for y in plan.interpret(inputs, allowed)]
 
     return replace(plan, guarded=guarded)
 
@@ -198,10 +198,11 @@ def transposed(plan: Plan, linear: list[int], cotangents: dict[int, Any]) -> tup
     )
 
     def conditions(*args: Any) -> list[Any]:
-        finite, g = picked(args, flags), args[count:]
+        finite, seeds = picked(args, flags), args[count:]
+        readable = {i: g for i, g in enumerate(seeds) if not is_unreduced(jax.typeof(g))}
         if plan.finite_lines_up:
-            finite = [flag | (x == 0) for flag, x in zip(finite, g, strict=True)]
-        return [*finite, *map(jnp.isfinite, g)]
+            finite = [finite[i] | (g == 0) for i, g in readable.items()]
+        return [*finite, *map(jnp.isfinite, readable.values())]
 
     new = Plan(
         traced(lambda *args: picked(as_function(whole)(*args), made), args),

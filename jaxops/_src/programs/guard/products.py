@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -80,7 +79,7 @@ def product(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> t
 
 def _zeroed(y: Array, used: Mask, allowed: Mask) -> Array:
     """`y`, with zeros for the NaNs of entries that no term goes into."""
-    if used is True or jax.typeof(y).sharding.spec.unreduced:  # JAX can only add such an array
+    if used is True:
         return y
     return jnp.where(both(negated(used), allowed, jnp.isnan(y)), jnp.zeros((), y.dtype), y)
 
@@ -149,8 +148,6 @@ def _checked(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> 
         clean = compute(a.without(True), b.without(True))
         return jnp.where(either(spoiled, negated(allowed)), plain(), clean)
 
-    if eqn.outvars[0].aval.sharding.spec.unreduced:  # JAX can only add such an array
-        return plain()
     is_bad = both(a.bad().any() | b.bad().any(), allowed)
     return lax.cond(max_over_lanes(jnp.asarray(is_bad)), repaired, plain)
 
