@@ -55,14 +55,17 @@ def full(mask: Mask, x: Any) -> Array:
 
 def any_along(mask: Mask, axes: Iterable[int]) -> Mask:
     """Whether any flag along the axes is set. They keep a length of 1."""
-    return mask if is_uniform(mask) else jnp.any(mask, tuple(axes), keepdims=True)
+    if is_uniform(mask):
+        return mask
+    # XLA:CPU finds the largest byte several times as fast as it runs `any`.
+    return jnp.asarray(mask, jnp.uint8).max(tuple(axes), keepdims=True, initial=0) > 0
 
 
 def moved(mask: Mask, places: dict[int, int], x: Array) -> Mask:
     """A mask for `x` from another array's, whose axes `places` maps to those of `x`."""
     if is_uniform(mask):
         return mask
-    mask = jnp.any(mask, tuple(i for i in range(jnp.ndim(mask)) if i not in places), keepdims=True)
+    mask = jnp.asarray(any_along(mask, (i for i in range(jnp.ndim(mask)) if i not in places)))
     shape = [1] * x.ndim
     for old, new in places.items():
         shape[new] = mask.shape[old]

@@ -46,7 +46,7 @@ LINEAR = ENTRYWISE | MOVES | SUMS | {"fft", "select_n"}
 #: These have no tangent.
 STEPS = {"ceil", "floor", "round", "sign", "stop_gradient"}
 #: These are finite wherever their operands are, short of an overflow.
-_WITHOUT_POLES = {
+WITHOUT_POLES = {
     *LINEAR,
     *CLIPS,
     *("abs", "atan", "conv_general_dilated", "cos", "cosh", "dot_general", "erf", "erfc", "expm1"),
@@ -59,6 +59,6 @@ _WITHOUT_POLES = {
 def singular_operands(eqn: Any, count: int) -> Sequence[int]:
     """The operands in which an equation may have a pole. An unknown primitive may in all."""
     name = eqn.primitive.name
-    if name in _WITHOUT_POLES or (name == "integer_pow" and eqn.params["y"] >= 0):
+    if name in WITHOUT_POLES or (name == "integer_pow" and eqn.params["y"] >= 0):
         return ()
     return (1,) if name == "div" else range(count)
