@@ -38,6 +38,8 @@ class Curve:
     crossing: tuple[float, float, float] | None = None
     #: Whether the slope is clipped to ±1/tiny, as the log loss's is.
     clipped: bool = False
+    #: Whether the slope keeps crossing zero beyond ±1, between terms of the size of `1 / x`.
+    oscillates: bool = False
 
 
 def _s(x: Floats) -> Floats:
@@ -79,6 +81,18 @@ def _mish(x: Floats) -> tuple[Floats, Floats]:
 
 def _log_cosh(x: Floats) -> tuple[Floats, Floats]:
     return np.where(abs(x) < 50, np.log1p(2 * np.sinh(x / 2) ** 2), abs(x) - np.log(2)), np.tanh(x)
+
+
+def _sinc(x: Floats) -> tuple[Floats, Floats]:
+    x = np.clip(x, -1e300, 1e300)
+    sign, angle = 1 - 2 * (np.round(x) % 2), np.pi * (x - np.round(x))
+    value = np.where(x == 0, 1, sign * np.sin(angle) / (np.pi * x))
+    series = np.pi * angle * (angle**2 / 30 - 1 / 3)
+    return value, np.where(abs(x) < 1e-3, series, (sign * np.cos(angle) - value) / x)
+
+
+def _log_diff_exp(b: Floats) -> tuple[Floats, Floats]:
+    return np.where(b < -1, np.log1p(-np.exp(b)), np.log(-np.expm1(b))), -1 / np.expm1(-b)
 
 
 def _power(y: float) -> Curve:
@@ -185,6 +199,14 @@ CURVES = [
         domain=(0, np.inf),
     ),
     Curve("log_cosh", jaxops.log_cosh, optax.log_cosh, _log_cosh),
+    Curve(
+        "log_diff_exp, a 0",
+        partial(jaxops.log_diff_exp, 0),
+        lambda b: jnp.log(-jnp.expm1(b)),
+        _log_diff_exp,
+        domain=(-np.inf, -1e-300),
+    ),
+    Curve("sinc", jaxops.sinc, jnp.sinc, _sinc, oscillates=True),
     *map(_power, (float(np.float32(0.1)), 2.5)),
     *map(_log_loss, (0, 0.25, 1)),
     *map(_binary_entropy, (0, 0.25, 1)),
@@ -219,6 +241,8 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
         slope = np.clip(slope, -steepest, steepest)
     center, reach, size = curve.crossing or (0.0, 0.0, 0.0)
     floor = np.where((wide > center - reach) & (wide < center + reach), size, 0.0)
+    if curve.oscillates:
+        floor = (abs(wide) > 1) / np.fmax(abs(wide), 1)
     found = value_and_slope(fun, x)
     return wide, ulp_error(found[0], value), ulp_error(found[1], slope, floor)
 

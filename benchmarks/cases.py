@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import jaxops
-from tests.table import OPS, Op, draw, through_eigh, through_svd
+from tests.table import OPS, Op, draw, matern, through_eigh, through_svd
 
 Function = Callable[..., Any]
 Size = tuple[int, int]
@@ -236,12 +236,22 @@ def _in_float32(fun: Function, a: Any) -> Any:
     return fun(a.astype(jnp.promote_types(a.dtype, jnp.float32))).astype(a.dtype)
 
 
+def _matern(radial: Function, squared: Any, scale: Any) -> Any:
+    return radial(lambda r: matern(r / scale.astype(r.dtype)), squared)
+
+
+def _squares_and_scale(rng: Rng, size: Size) -> list[Any]:
+    squared = floats(rng, size)
+    return [squared if rng is None else squared**2, np.array(0.75)]
+
+
 #: Forms that beat the row's reference, which is written for all parameters and for float64.
 _STRONGER: dict[str, Function] = {
     "safe_sqrt": _root,
     "elu": jax.nn.elu,
     "silu": jax.nn.silu,
     "swiglu": lambda gate, up: jax.nn.silu(gate) * up,
+    "log_diff_exp": lambda a, b: a + jax.nn.log1mexp(a - b),
     "std": partial(jnp.std, axis=-1),
     "binary_log_loss": _log_loss,
     "sigmoid_binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
@@ -265,6 +275,8 @@ _OWN_SHAPES = [
     Case("embed", "layer", _table_and_ids, jaxops.embed,
          lambda table, ids: jnp.take(table.astype(jnp.promote_types(table.dtype, jnp.float32)),
                                      ids, 0).astype(table.dtype)),
+    Case("radial", "elementwise", _squares_and_scale, partial(_matern, jaxops.radial),
+         partial(_matern, lambda fun, squared: fun(jnp.sqrt(squared))), 2),
     Case("gelu", "elementwise", lambda rng, size: [floats(rng, size)], jaxops.gelu, jax.nn.gelu),
     Case("gelu[exact]", "elementwise", lambda rng, size: [floats(rng, size)],
          partial(jaxops.gelu, approximate=False), partial(jax.nn.gelu, approximate=False)),

@@ -33,6 +33,7 @@ from jaxops._src.ops.geometry.cdist import cdist
 from jaxops._src.ops.geometry.directions import cosine_similarity, normalize
 from jaxops._src.ops.geometry.distances import l1_distance, l2_distance, squared_distance
 from jaxops._src.ops.geometry.norms import l1_norm, l2_norm, squared_norm
+from jaxops._src.ops.geometry.radial import radial
 from jaxops._src.ops.geometry.std import std
 from jaxops._src.ops.layers.batch_norm import (
     BatchStats,
@@ -43,7 +44,7 @@ from jaxops._src.ops.layers.batch_norm import (
 )
 from jaxops._src.ops.layers.group_norm import group_norm
 from jaxops._src.ops.layers.layer_norm import layer_norm, rms_norm
-from jaxops._src.ops.logarithms import log, log_cosh, power, xlogy
+from jaxops._src.ops.logarithms import log, log_cosh, log_diff_exp, power, xlogy
 from jaxops._src.ops.losses.binary import (
     binary_log_loss,
     sigmoid_binary_cross_entropy,
@@ -59,6 +60,7 @@ from jaxops._src.ops.losses.ranking import pairwise_rank_loss
 from jaxops._src.ops.matrices.matrix_function import matrix_function
 from jaxops._src.ops.matrices.polar import polar
 from jaxops._src.ops.shapes import broadcast_dynamic_shape
+from jaxops._src.ops.sinc import sinc
 from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
 from jaxops._src.programs.guard.transform import guard
@@ -97,6 +99,7 @@ __all__ = [
     "linear_token_stats",
     "log",
     "log_cosh",
+    "log_diff_exp",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
@@ -108,6 +111,7 @@ __all__ = [
     "pairwise_rank_loss",
     "polar",
     "power",
+    "radial",
     "rms_norm",
     "safe_sqrt",
     "selu",
@@ -116,6 +120,7 @@ __all__ = [
     "sigmoid_contrastive_loss",
     "sigmoid_loss",
     "silu",
+    "sinc",
     "softmax",
     "softmax_contrastive_loss",
     "softmax_cross_entropy",

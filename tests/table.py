@@ -17,6 +17,7 @@ SIZES = {"b": 8, "f": 6, "m": 3, "n": 2, "v": 10}
 DOMAINS = {
     "real": lambda rng, shape: rng.standard_normal(shape) * 1.5,
     "positive": lambda rng, shape: rng.uniform(0.5, 2, shape),
+    "negative": lambda rng, shape: rng.uniform(-2, -0.5, shape),
     "unit": lambda rng, shape: rng.uniform(0.1, 0.9, shape),
     "around_one": lambda rng, shape: rng.uniform(0.5, 1.5, shape),
     "count": lambda rng, shape: rng.uniform(2.5, 3.8, shape),
@@ -168,6 +169,10 @@ def _twice_each(table):
 
 def _unit(x):
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def matern(r):
+    return (1 + r + r * r / 3) * jnp.exp(-r)
 
 
 def through_eigh(fun, a):
@@ -369,6 +374,11 @@ OPS = [
     Op("power", {"x": "bf positive", "y": "bf unit"}, lambda x, y: x**y),
     Op("xlogy", {"x": "bf", "y": "bf positive"}, jax.scipy.special.xlogy),
     Op("log_cosh", X, lambda x: optax.log_cosh(x)),
+    Op("log_diff_exp", {"a": "bf positive", "b": "bf negative"},
+       lambda a, b: jnp.log(jnp.exp(a) - jnp.exp(b))),
+    Op("sinc", X, lambda x: jnp.sinc(x)),
+    Op("radial", {"squared": "bf positive"}, lambda squared: matern(jnp.sqrt(squared)),
+       call=lambda squared: jaxops.radial(matern, squared), largest=1e30),
     Op("tanh", X, lambda x: jnp.tanh(x)),
     Op("softplus", X, jax.nn.softplus),
     Op("mish", X, jax.nn.mish),
@@ -457,6 +467,9 @@ OPS = [
     Op("log_softmax", X, jax.nn.log_softmax, mask="bf", fill=-np.inf, guarded=False,
        largest=1e38),
     by_row("logsumexp", X, lambda x: jax.nn.logsumexp(x, -1), fill=-np.inf),
+    by_row("logsumexp", {**X, "weights": "bf positive"},
+           lambda x, weights: jax.nn.logsumexp(x, -1, weights), fill=-np.inf, variant="weights",
+           raced=False),
     by_class("softmax_entropy", {"logits": "bv"},
              lambda logits: jax.scipy.special.entr(jax.nn.softmax(logits)).sum(-1), largest=3e38),
     by_class("softmax_kl_divergence", {"p_logits": "bv", "q_logits": "bv"}, _kl, largest=1e38),

@@ -64,6 +64,8 @@ def _definition(name):
         "log": mp.log,
         "xlogy": lambda y: t * mp.log(y),
         "log_cosh": lambda x: mp.log(mp.cosh(x)),
+        "log_diff_exp": lambda b: mp.log(1 - mp.exp(b)),
+        "sinc": mp.sincpi,
         "power": lambda x: x**t,
         "binary_log_loss": log_loss,
         "sigmoid_binary_cross_entropy": lambda x: log_loss(s(x)),

@@ -256,7 +256,7 @@ def test_a_traced_parameter_without_a_meaning_gives_nan(op):
 
 
 @pytest.mark.full
-@for_each(_takes("weights"))
+@for_each(lambda op: _takes("weights")(op) and _takes("reduction")(op))
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float64])
 def test_weights_do_not_decide_the_dtype_of_a_mean(op, dtype):
     args = op.inputs(b=3) | {"weights": np.array([1, 2, 3], dtype)}

@@ -69,8 +69,8 @@ def _extremes(op, rng):
             size = rng.choice(levels, args[name].shape) if level is None else level
             if op.domain(name) == "real":
                 args[name] = np.float32(size * rng.choice([-1, 1], args[name].shape))
-            elif op.domain(name) == "positive":
-                args[name] = np.float32(size * np.ones_like(args[name]))
+            elif op.domain(name) in ("positive", "negative"):
+                args[name] = np.float32(size * np.sign(args[name]))
             elif op.domain(name) == "unit":
                 args[name] = np.float32(rng.choice([0, 2e-38, 0.5, 1 - 6e-8, 1], args[name].shape))
         yield args

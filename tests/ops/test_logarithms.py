@@ -2,10 +2,13 @@ import math
 
 import jax
 import jax.numpy as jnp
+import mpmath as mp
+import numpy as np
 import pytest
+from jax.scipy.special import log_ndtr
 
 import jaxops
-from tests.helpers import close, equal, inf, nan, run
+from tests.helpers import close, equal, exactly, inf, nan, run
 
 
 @pytest.mark.parametrize("op", [jaxops.log, lambda x: jaxops.power(x, 0.5)])
@@ -59,3 +62,36 @@ def test_a_gradient_that_no_one_asked_for_does_not_alarm_debug_nans():
     with jax.debug_nans(True):
         found = jax.grad(lambda x: jaxops.power(x, jnp.array([2.0, 3.0])).sum())(-1.0)
         equal((found, jax.grad(lambda x: jaxops.xlogy(0, x))(-1.0)), (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (0, -1e-30),
+        (-1e-12, -2e-12),
+        (1, 1 - 1e-7),
+        (-1e4, -1e4 - 1),
+        (0, -60),
+        (3e-6, -60),
+        (90, 89),
+    ],
+)
+def test_log_diff_exp_of_close_and_distant_arguments(a, b):
+    expected = exactly(lambda a, b: mp.log(mp.exp(a[0]) - mp.exp(b[0])), [a], [b])
+    y, *slopes = run(jaxops.log_diff_exp, [a], [b], g=1)
+    close((y[0], *slopes), expected, 5e-7, 0)
+
+
+def test_log_diff_exp_at_the_ends():
+    y, da, db = run(jaxops.log_diff_exp, [2, -inf, inf, 1, 0, inf], [-inf, -inf, 1, 1, 1, inf], g=1)
+    equal(y, [2, -inf, inf, -inf, nan, nan])
+    equal((da, db), ([1, 0, 1, inf, nan, nan], [0, 0, 0, -inf, nan, nan]))
+    for b in (-inf, -200.0):
+        equal(jnp.array(jax.hessian(jaxops.log_diff_exp, (0, 1))(2.0, b)), np.zeros((2, 2)))
+
+
+def test_the_normal_probability_of_a_far_interval():
+    def log_probability(mean):
+        return jaxops.log_diff_exp(log_ndtr(8 - mean), log_ndtr(7 - mean))
+
+    close(jax.value_and_grad(log_probability)(0.0), (-27.385, 7.137), 0, 1e-3)

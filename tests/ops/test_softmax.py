@@ -115,3 +115,34 @@ def test_a_flat_row_keeps_them_too(rng, op, stock):
     x = normal(rng, 20_000) / 100
     top = np.argmax(x)
     close(run(lambda x: op(x)[top], x), run_in_float64(lambda x: stock(x)[top], x), 1e-5, 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        ([0, 2], [1, 0]),
+        ([0, -21], [1, 1]),
+        ([1e4, 1e4 + 1, 1e4 + 80], [0.3, 0.7, 0]),
+        ([0, -100], [1e-30, 1e30]),
+        ([70, 0], [1e-30, 2]),
+    ],
+)
+def test_weights_of_any_size_get_their_true_gradient(x, w):
+    expected = exactly(lambda x, w: mp.log(mp.fdot(w, map(mp.exp, x))), x, w)
+    close(run(lambda x, w: jaxops.logsumexp(x, weights=w), x, w, g=1), expected, 2e-5, 1e-37)
+
+
+def test_the_curvature_by_a_weight_of_zero():
+    e = np.exp([0, 2])
+    hessian = jax.hessian(lambda x, w: jaxops.logsumexp(x, weights=w), (0, 1))
+    (_, mixed), (_, by_weights) = jax.jit(hessian)(np.float32([0, 2]), np.float32([1, 0]))
+    close((by_weights, mixed), (-np.outer(e, e), [[0, -e[1]], [0, e[1]]]))
+
+
+def test_weights_at_the_ends():
+    x = [[0, inf], [0, inf], [0, -inf], [0, 1], [0, 1]]
+    w = [[2, 0], [2, 1], [0, 0], [1, -1e-9], [1, inf]]
+    y, dx, dw = run(lambda x, w: jaxops.logsumexp(x, -1, weights=w), x, w, g=1)
+    close(y, [np.log(2), inf, -inf, nan, inf])
+    close(dx, [[1, 0], [0, 1], [0, 0], [nan, nan], [0, 1]])
+    close(dw, [[0.5, inf], [0, 1], [inf, 0], [nan, nan], [0, 0]])

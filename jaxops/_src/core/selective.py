@@ -37,18 +37,20 @@ def _unpacked(tree: Any) -> Any:
     return jax.tree.map(lambda x: None if jnp.shape(x) == _ABSENT else x, tree)
 
 
-def _differentiated_as(fun: _Value, twin: _Value, live: Live) -> Callable[..., tuple[Any, Any]]:
+def differentiated_as(fun: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
     """`fun`, with the derivatives of a function that has the same values."""
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)}
+        leaves, structure = jax.tree.flatten(primals)
+        given = enumerate(jax.tree.leaves(tangents))
+        moving = {i: t for i, t in given if not isinstance(t, SymbolicZero)}
 
         def of_moving(moved: dict[int, Any]) -> Any:
-            return twin([moved.get(i, x) for i, x in enumerate(primals)], live)
+            return twin(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
 
-        return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+        return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
-    joined = jax.custom_jvp(lambda *inputs: fun(inputs, live))
+    joined = jax.custom_jvp(lambda *args: fun(*args))
     joined.defjvp(jvp, symbolic_zeros=True)
     return joined
 
@@ -96,7 +98,9 @@ def selective_vjp(value: _Value, followed: _Value, backward: Callable[..., Any])
 
     def forward(*marked: Any) -> tuple[Any, Any]:
         inputs, flags = _unmarked(marked)
-        y, saved = keep_rules(lambda: _differentiated_as(value, followed, _live(flags))(*inputs))
+        live = _live(flags)
+        both = differentiated_as(lambda *x: value(x, live), lambda *x: followed(x, live))
+        y, saved = keep_rules(lambda: both(*inputs))
         return y, (_packed(saved), inputs, flags)
 
     def pull_back(kept: Any, g: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
@@ -168,3 +168,52 @@ def log_cosh(x: ArrayLike) -> Array:
         4.5e-10 999.31
     """
     return _log_cosh(check.real("log_cosh", "x", x))
+
+
+def _exp_of_gap(a: Array, b: Array) -> tuple[Array, Array]:
+    """`exp(b - a)` and its complement to 1, each with all its digits. For `b = -inf`, 0 and 1."""
+    a = jnp.where((b == -jnp.inf) & ~jnp.isnan(a), 0, a)
+    gap = b - a
+    x, y, rounded = (lax.stop_gradient(jnp.where(gap > -jnp.inf, v, 0)) for v in (b, -a, gap))
+    lost = jnp.where(jnp.abs(x) > jnp.abs(y), y - (rounded - x), x - (rounded - y))
+    return jnp.exp(gap) * (1 + jnp.clip(lost, -1, 1)), _in_domain(-jnp.expm1(gap))
+
+
+def _log_diff_exp_value(a: Array, b: Array) -> Array:
+    share, rest = _exp_of_gap(a, b)
+    is_far = share < 0.5
+    return a + jnp.where(is_far, jnp.log1p(-jnp.where(is_far, share, 0)), jnp.log(rest))
+
+
+def _log_diff_exp_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    share, rest = _exp_of_gap(a, b)
+    g = jnp.where((a == -jnp.inf) & (b == -jnp.inf), 0, g)
+    return chain(g, 1 / rest), chain(g, -share / rest)
+
+
+_log_diff_exp = entry_by_entry(_log_diff_exp_value, _log_diff_exp_backward, data=2)
+
+
+@public
+def log_diff_exp(a: ArrayLike, b: ArrayLike) -> Array:
+    """`log(exp(a) - exp(b))` for `a >= b`, accurate for close and for distant arguments.
+
+    The slopes are `1 / (1 - exp(b - a))` by `a`, and `1 / (1 - exp(a - b))` by `b`. For `b = -inf`
+    it is `a`. Equal arguments give -inf with infinite slopes, or with gradient 0 if both are -inf.
+    `a < b` gives NaN.
+
+    Args:
+        a: The logarithm of the larger number.
+        b: That of the smaller one; the two broadcast against each other.
+
+    See also:
+        `logsumexp`, `log`
+
+    Examples:
+        The log probability that a standard normal number lies between 7 and 8:
+
+        >>> from jax.scipy.special import log_ndtr
+        >>> print(f"{jaxops.log_diff_exp(log_ndtr(-7.0), log_ndtr(-8.0)):.3f}")
+        -27.385
+    """
+    return _log_diff_exp(*check.pair("log_diff_exp", a, b)[:2])

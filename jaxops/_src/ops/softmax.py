@@ -1,18 +1,20 @@
 """From logits to probabilities: softmax, its logarithm, and its normaliser."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike, Axis
-from jaxops._src.core.arrays import Axes, drop_axes, masked, restore_axes
+from jaxops._src.core.arrays import Axes, drop_axes, masked, restore_axes, with_rank
 from jaxops._src.core.dtypes import float_type, widen
 from jaxops._src.core.rule import chain, differentiable, public
 from jaxops._src.numerics import platform
-from jaxops._src.numerics.exponentials import LogitStats, logit_stats
+from jaxops._src.numerics.exponentials import LogitStats, logit_stats, shifted
+from jaxops._src.numerics.guarded import finite
 
 
 def _logits(x: Array, where: Array | None) -> Array:
@@ -151,9 +153,74 @@ def _logsumexp_backward(
 _logsumexp = differentiable(_logsumexp_value, _logsumexp_backward)
 
 
+class _Weighted(NamedTuple):
+    """A row's sum of `w·exp(x)`. Its derivatives must not pass through `log(w)`."""
+
+    top: Array
+    """The largest `x` that has a weight, as a constant."""
+    stats: LogitStats
+    """Of `x - top + log(w)`."""
+
+
+def _operands(x: Array, weights: Array, where: Array | None) -> tuple[Array, Array]:
+    x = widen(_logits(x, where))
+    return x, masked(with_rank(weights.astype(x.dtype), x.ndim), where)
+
+
+def _root_of_exp(x: Array, top: Array, row_max: Array) -> Array:
+    """The root of a term without its weight, whose square may be out of range."""
+    ceiling = math.log(jnp.finfo(x.dtype).max)
+    return jnp.exp((shifted(x, top) - jnp.clip(row_max, -2 * ceiling, ceiling)) / 2)
+
+
+def _term(weights: Array, root: Array) -> Array:
+    root = jnp.where((weights == 0) & (root == jnp.inf), 0, root)
+    return finite(weights) * root * root
+
+
+def _weighted_value(
+    x: Array, weights: Array, *, where: Array | None, axes: Axes, keepdims: bool
+) -> tuple[Array, _Weighted]:
+    z, w = _operands(x, weights, where)
+    counted, constant = lax.stop_gradient((jnp.where(w == 0, -jnp.inf, z), w))
+    top = counted.max(axes, keepdims=True, initial=-jnp.inf)
+    row_max = (shifted(counted, top) + jnp.log(constant)).max(axes, keepdims=True, initial=-jnp.inf)
+    terms = _term(w, _root_of_exp(z, top, row_max))
+    leaders = jnp.floor(terms)
+    stats = LogitStats(row_max, *(t.sum(axes, keepdims=True) for t in (leaders, terms - leaders)))
+    y = drop_axes(top + stats.logsumexp, axes, keepdims)
+    return y.astype(float_type(x)), _Weighted(top, stats)
+
+
+def _weighted_backward(
+    g: Array,
+    saved: _Weighted,
+    x: Array,
+    weights: Array,
+    *,
+    where: Array | None,
+    axes: Axes,
+    keepdims: bool,
+) -> tuple[Array, Array]:
+    (top, stats), (z, w) = saved, _operands(x, weights, where)
+    g, root = restore_axes(g, axes, keepdims), _root_of_exp(z, top, stats.row_max)
+    by_weight = jnp.where(stats.empty, root, root * root * jnp.where(stats.empty, 1, stats.inverse))
+    return masked(chain(g, _term(w, root) * stats.inverse), where), masked(
+        chain(g, by_weight), where
+    )
+
+
+_weighted = differentiable(_weighted_value, _weighted_backward)
+
+
 @public
 def logsumexp(
-    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike | None = None
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
 ) -> Array:
     """`log(Σexp(x))`, with the backward rule `g·softmax(x)`.
 
@@ -164,13 +231,25 @@ def logsumexp(
         axis: The axes to reduce; `None` is all of them.
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries that count.
+        weights: Makes it `log(Σw·exp(x))`. They broadcast to `x`, and a negative one gives NaN.
+            The slope by a weight is `exp(x - y)`, also where the weight is 0, so a mixture can
+            bring a component back. It is infinite if all weights of a row are 0.
 
     See also:
-        `softmax`, `log_softmax`
+        `softmax`, `log_softmax`, `log_diff_exp`
 
     Examples:
         >>> print(*jax.value_and_grad(jaxops.logsumexp)(jnp.full(2, -jnp.inf)))
         -inf [0. 0.]
+        >>> print(jax.grad(lambda w: jaxops.logsumexp([0, 2], weights=w))(jnp.array([1.0, 0.0])))
+        [1.     7.3891]
     """
     keepdims = check.flag("logsumexp", "keepdims", keepdims)
-    return _apply(_logsumexp, "logsumexp", x, axis, where, keepdims=keepdims)
+    if weights is None:
+        return _apply(_logsumexp, "logsumexp", x, axis, where, keepdims=keepdims)
+
+    def weighted(x: Array, **options: Any) -> Array:
+        fitted = check.fitting("logsumexp", "weights", weights, check.shape_of(x))
+        return _weighted(x, fitted, **options)
+
+    return _apply(weighted, "logsumexp", x, axis, where, keepdims=keepdims)

@@ -1,5 +1,6 @@
 """`matrix_function` against SciPy and mpmath, above all where eigenvalues repeat."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -148,16 +149,78 @@ def test_a_closure_that_devices_share():
     close(jax.jit(jax.grad(sharded))(2.0, a), 8 * np.log(2) + 18 * np.log(3))
 
 
-@pytest.mark.full
-def test_second_derivatives_need_distinct_eigenvalues():
-    def total(fun, a):
-        return (fun(a) * G).sum()
+def _curvature(fun, a):
+    """The second derivative of the value along `G`, by mpmath."""
 
-    hessian = jax.jit(jax.hessian(partial(total, partial(matrix_function, jnp.reciprocal))))
-    inverse = jax.hessian(partial(total, lambda a: jnp.linalg.inv(a + a.T) * 2))
-    for a in (np.diag(np.float32([-1, 1, 2, 3])), np.float32(TURN * [-1, 1, 2, 3] @ TURN.T)):
-        close(hessian(a), inverse(a), 1e-4, 1e-4)
-    assert np.isnan(hessian(np.float32(TURN * [1, 1, 2, 3] @ TURN.T))).all()
+    def value(t):
+        values, vectors = mp.eigsy(mp.matrix(f64(a)) + t * mp.matrix(G + G.T))
+        return vectors * mp.diag([fun(x) for x in values]) * vectors.T
+
+    with mp.workdps(90):
+        h = mp.mpf(10) ** -30
+        return np.array(((value(h) - 2 * value(0) + value(-h)) / h**2).tolist(), float)
+
+
+def _spectra():
+    yield from ([2, 2, 2 + 2 * gap, 5] for gap in GAPS[:-2])
+    yield from ([2, 2 + gap, 2 + 2 * gap, 2 + 3 * gap] for gap in np.logspace(-4, 0, 17))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("ours", "exact", "scales", "in_forward_mode"),
+    [
+        (jnp.log, mp.log, [1e-6, 1, 1e6], False),
+        (jnp.exp, mp.exp, [1e-8, 1e-3, 1], False),
+        (jaxops.sqrt, mp.sqrt, [1], False),
+        (jnp.log, mp.log, [1], True),
+    ],
+    ids=["log", "exp", "our op", "forward"],
+)
+def test_second_derivatives_at_any_distance(ours, exact, scales, in_forward_mode):
+    def along(t, a):
+        return matrix_function(ours, a + t * np.float32(G + G.T))
+
+    inner = jax.jacfwd(jaxops.forward_mode(along)) if in_forward_mode else jax.jacrev(along)
+    compute = jax.jit(jax.jacfwd(inner))
+    for scale, values in itertools.product(scales, _spectra()):
+        a = TURN * (scale * np.array(values)) @ TURN.T
+        a = np.float32(a + a.T) / 2
+        expected = _curvature(exact, a)
+        close(compute(0.0, a), expected, 0, 3e-4 * np.abs(expected).max())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("ours", "exact"),
+    [
+        (jnp.reciprocal, lambda x: 1 / x),
+        (jnp.sign, mp.sign),
+        (lambda x: jnp.sqrt(x * x + 0.01), lambda x: mp.sqrt(x * x + 0.01)),
+    ],
+    ids=["pole", "step", "even"],
+)
+def test_second_derivatives_across_zero(ours, exact):
+    a = np.diag(np.float32([-1, 1, 1, 1.3]))
+    found = jax.jit(jax.hessian(lambda t: matrix_function(ours, a + t * (G + G.T))))(0.0)
+    close(found, _curvature(exact, a), 1e-4, 1e-3)
+
+
+@pytest.mark.oldest
+@pytest.mark.full
+def test_higher_derivatives_at_the_identity():
+    def loss(s, weight):
+        y = matrix_function(lambda x: weight * jnp.log(x), jnp.array([[1, s], [s, 1]]))
+        return jnp.trace(y @ y) + y[0, 1]
+
+    def looped(s, weight):
+        return jax.lax.scan(lambda s, _: (loss(s, weight), None), s, length=1)[0]
+
+    close(jnp.array(jax.jit(jax.hessian(looped, (0, 1)))(0.0, 1.0)), [[4, 1], [1, 0]])
+    third = jax.jit(jax.grad(jax.grad(jax.grad(lambda s: loss(s, 1)))))
+    assert np.isnan(third(0.0))
+    exact = mp.diff(lambda s: mp.log(1 + s) ** 2 + mp.log(1 - s) ** 2 + mp.atanh(s), 0.5, 3)
+    close(third(0.5), float(exact), 1e-4)
 
 
 def test_a_deficient_rank():

@@ -1,7 +1,7 @@
 """A function of a symmetric matrix, through its eigenvalues."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,11 +11,13 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import false_like, one_or_nan
-from jaxops._src.core.dtypes import float_type, wide_type
+from jaxops._src.core.arrays import one_or_nan
+from jaxops._src.core.dtypes import float_type
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.scans import keep_rules_in_jvp
+from jaxops._src.core.selective import differentiated_as
 from jaxops._src.numerics import platform
+from jaxops._src.ops.matrices import divided
 from jaxops._src.ops.matrices.stacks import (
     check_matrices,
     decomposable,
@@ -24,64 +26,17 @@ from jaxops._src.ops.matrices.stacks import (
     symmetric,
     whole,
 )
-from jaxops._src.programs import closures
+from jaxops._src.ops.scalar_functions import (
+    Closure,
+    Function,
+    by_closure,
+    converted,
+    each,
+    variants,
+)
 from jaxops._src.programs.guard.transform import enclose
 
 _OP = "matrix_function"
-_Closure = list[Array]
-#: `(closure, eigenvalue) -> number`.
-_Function = Callable[[_Closure, Array], Array]
-
-
-def _each(fun: Callable[[Array], Any], x: Array) -> Any:
-    for _ in range(x.ndim):
-        fun = jax.vmap(fun)
-    return fun(x)
-
-
-def _divided_differences(fun: Callable[[Array], Array], x: Array) -> Array:
-    """`(fun(xᵢ) - fun(xⱼ)) / (xᵢ - xⱼ)` for a row `x`, with its digits however close they are.
-
-    It is the mean slope between the two, which Gauss' rule finds where the quotient would cancel.
-    Nothing is known of the scale on which `fun` changes, so the two forms check each other.
-    """
-    (y, slope), gap = _each(jax.value_and_grad(fun), x), x.mT - x
-    quotient = (y.mT - y) / jnp.where(gap == 0, 1, gap)
-
-    nodes, weights = (each.tolist() for each in np.polynomial.legendre.leggauss(5))
-    slopes = [_each(jax.grad(fun), x + gap * ((1 + t) / 2)) for t in nodes]
-    gauss = reduce(jnp.add, (w / 2 * s for w, s in zip(weights, slopes, strict=True)))
-    simpson = (slope + 4 * slopes[2] + slope.mT) / 6  # it has the ends, so a kink shows in it
-
-    def is_coarse(rise: Array) -> Array:
-        """Whether `fun` misses such a rise just outside the pair, as only rounding makes it do."""
-        step = -jnp.sign(gap) * rise / jnp.abs(slope)
-        return jnp.abs(_each(fun, x + step) - y - slope * step) > rise / 32
-
-    eps, misfit = 4 * jnp.finfo(x.dtype).eps, jnp.abs(gauss * gap - (y.mT - y))
-    within_rounding = misfit <= eps * (jnp.abs(y) + jnp.abs(y.mT))
-    # Where both rules agree and the values do not, `fun` has a step between the two, or it rounds
-    # more than its result shows, as `exp(x) - 1` does. Rounding goes on outside the pair.
-    settled = jnp.abs(gauss - simpson) <= 64 * eps * jnp.abs(gauss)
-    small = 32 * eps * (jnp.abs(y) + jnp.abs(slope * x))
-    rounds = (misfit <= small) | (is_coarse(small) & is_coarse(misfit / 8))
-    close = within_rounding | (settled & (rounds | rounds.mT))
-    return jnp.where((gap == 0) | (jnp.isfinite(misfit) & close), gauss, quotient)
-
-
-@jax.custom_jvp
-def _if_distinct(vectors: Array, values: Array) -> Array:
-    """The eigenvectors, whose derivative is NaN where it would be nothing but rounding."""
-    return vectors
-
-
-@_if_distinct.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    vectors, values = primals
-    rounding = 32 * jnp.finfo(values.dtype).eps * jnp.abs(values).max(-1, keepdims=True, initial=0)
-    distinct = (values[..., 1:] - values[..., :-1] > rounding).all(-1, keepdims=True)
-    same = keep_rules_in_jvp(lambda: _if_distinct(*primals))
-    return same, tangents[0] * one_or_nan(distinct, vectors)
 
 
 @compiled
@@ -103,27 +58,92 @@ def _usable(a: Array) -> tuple[Array, Array]:
 
 def _decompose(a: Array) -> tuple[Array, Array]:
     """The eigenvectors, and the eigenvalues as a row."""
-    values, vectors = jnp.linalg.eigh(symmetric(a), symmetrize_input=False)
-    return _if_distinct(vectors, values[..., None, :]), values[..., None, :]
+    values, vectors = jnp.linalg.eigh(a, symmetrize_input=False)
+    return vectors, values[..., None, :]
 
 
-def _value(a: Array, closure: _Closure, *, fun: _Function) -> tuple[Array, None]:
+@jax.custom_jvp
+def _unless_close(a: Array, close: Array) -> Array:
+    """Ones, whose derivative by `a` is NaN if any two eigenvalues are close."""
+    return jnp.ones_like(a)
+
+
+@_unless_close.defjvp
+def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    a, close = primals
+    ones = keep_rules_in_jvp(lambda: _unless_close(*primals))
+    return ones, tangents[0] * (one_or_nan(~close.any((-2, -1), keepdims=True), a) - 1)
+
+
+@jax.custom_jvp
+def _in_blocks(a: Array, close: Array) -> tuple[Array, Array, Array]:
+    """`V`, `λ` and `N` of `a = V·(diag(λ) + N)·Vᵀ`, where `N` is zero but has a tangent.
+
+    The eigenvectors of a `close` pair do not turn towards each other, which would divide by their
+    gap. `N` takes up that part of a change.
+    """
+    return *_decompose(a), jnp.zeros_like(a)
+
+
+@_in_blocks.defjvp
+def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Any, Any]:
+    close = primals[1]
+    found = _, values, _ = keep_rules_in_jvp(lambda: _in_blocks(*primals))
+    v = found[0] * keep_rules_in_jvp(lambda: _unless_close(*primals))
+    change, gap = product(v.mT, tangents[0], v), values - values.mT
+    still = close | (gap == 0)
+    turn = jnp.where(still, 0, change / jnp.where(still, 1, gap))
+    return found, (product(v, turn), _diagonal(change), jnp.where(close, change, 0))
+
+
+def _diagonal(a: Array) -> Array:
+    return jnp.diagonal(a, 0, -2, -1)[..., None, :]
+
+
+def _value(a: Array, closure: Closure, *, fun: Function) -> tuple[Array, None]:
     x, one = _usable(a)
-    v, values = _decompose(x)
-    return like(one * symmetric(product(v * _each(partial(fun, closure), values), v.mT)), a), None
+    v, values = _decompose(symmetric(x))
+    return like(one * symmetric(product(v * each(partial(fun, closure), values), v.mT)), a), None
+
+
+def _gradients(fun: Function, a: Array, closure: Closure, g: Array) -> tuple[Array, Closure]:
+    v, values = _decompose(a)
+    turned = product(v.mT, g, v)
+    first = enclose(lambda: divided.first([partial(fun, closure)], values)[0])
+    dclosure = by_closure(lambda c: each(partial(fun, c), values), closure, _diagonal(turned))
+    return product(v, chain(turned, first), v.mT), dclosure
+
+
+def _smooth_gradients(fun: Function, a: Array, closure: Closure, g: Array) -> tuple[Array, Closure]:
+    """The same numbers, in the form that second derivatives differentiate."""
+    itself, *others = variants(fun, closure)
+    fixed = _decompose(lax.stop_gradient(a))[1]
+    first, resolved = divided.first([itself, jax.grad(itself), *others], fixed)
+    second = divided.second(itself, fixed, first, resolved)
+    v, values, mixing = _in_blocks(a, resolved & divided.close_pairs(fixed, first, second))
+    turned, second = product(v.mT, g, v), jnp.where(jnp.isfinite(second), second, 0)
+
+    def differences(closure: Closure) -> Array:
+        return divided.first_where(resolved, partial(fun, closure), values)
+
+    # `Σₖ fun[λᵢ, λₖ, λⱼ]·N[i, k]·g[k, j]`. As `λₖ` is close to `λᵢ`, the trapezoid rule will do.
+    half = (second * product(mixing, turned) + product(mixing, second * turned)) / 2
+    inner = chain(turned, enclose(lambda: differences(closure))) + half + half.mT
+
+    def terms(closure: Closure) -> Any:
+        return each(partial(fun, closure), values), differences(closure)
+
+    dclosure = by_closure(terms, closure, (_diagonal(turned), turned * mixing))
+    return product(v, inner, v.mT), dclosure
 
 
 def _backward(
-    g: Array, saved: None, a: Array, closure: _Closure, *, fun: _Function
-) -> tuple[Array, _Closure]:
+    g: Array, saved: None, a: Array, closure: Closure, *, fun: Function
+) -> tuple[Array, Closure]:
     x, one = _usable(a)
-    v, values = _decompose(x)
-    turned = product(v.mT, symmetric(chain(whole(g), one)), v)
-    # Under the guard, a form that is not chosen and a matrix without a cotangent spread no NaN.
-    differences = enclose(lambda: _divided_differences(partial(fun, closure), values))
-    _, pull_back = jax.vjp(lambda c: enclose(lambda: _each(partial(fun, c), values)), closure)
-    (dclosure,) = pull_back(jnp.diagonal(turned, 0, -2, -1)[..., None, :])
-    return symmetric(product(v, chain(turned, differences), v.mT)), dclosure
+    gradients = differentiated_as(partial(_gradients, fun), partial(_smooth_gradients, fun))
+    da, dclosure = gradients(symmetric(x), closure, symmetric(chain(whole(g), one)))
+    return symmetric(da), dclosure
 
 
 _matrix_function = differentiable(_value, _backward, cached=False)
@@ -141,8 +161,8 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
     also needs a finite slope there, which `sqrt` lacks at 0. Rounding can make an eigenvalue of a
     singular matrix negative, so for a deficient rank take `lambda x: jnp.sqrt(x + epsilon)`.
 
-    Second and higher derivatives need distinct eigenvalues. They lose as many digits as two
-    eigenvalues share, and are NaN where two are equal to within rounding.
+    Second derivatives are right there too. Third and higher ones are NaN where two eigenvalues are
+    equal, or close on the scale on which the curvature of `fun` changes.
 
     Args:
         fun: A differentiable function of one real number, which is applied to each eigenvalue by
@@ -177,16 +197,5 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
             "covariances, pass `r @ t @ r`, where `r` is the root of `s`; it has the same "
             "eigenvalues. For the symmetric part, pass `(a + a.mT) / 2`"
         )
-
-    def checked(value: Array) -> Array:
-        y = check.real(_OP, "fun(...)", fun(value))
-        if check.shape_of(y):
-            raise ValueError(f"{_OP}: `fun` must give one number for a number, got shape {y.shape}")
-        return jnp.asarray(y, value.dtype)
-
-    (program,), closure, _ = closures.convert(
-        checked, [[jnp.zeros((), wide_type(x))]], false_like(x)
-    )
-    if any(jnp.iscomplexobj(each) for each in closure):
-        raise TypeError(f"{_OP}: `fun` must close over real arrays, got a complex one")
+    program, closure = converted(_OP, fun, x)
     return _matrix_function(x, closure, fun=program)
