@@ -9,10 +9,19 @@ import numpy as np
 import optax
 import pytest
 from jax import grad, lax
-from jax.scipy.special import xlogy
+from jax.scipy.special import log_ndtr, ndtr, xlogy
+from scipy import stats
 
 import jaxops
-from jaxops._src.debugging.causes import AT_THE_EDGE, OTHERS, OVERFLOWS, UNDER_A_WHERE
+from jaxops._src.debugging.causes import (
+    AT_THE_EDGE,
+    CANCELLATIONS,
+    OTHERS,
+    OVERFLOWS,
+    SINGULAR,
+    UNDER_A_WHERE,
+    UNDERFLOWS,
+)
 from jaxops.debug import find_nan
 from tests.helpers import close, inf
 from tests.table import through_eigh, through_svd
@@ -21,6 +30,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 X, ZERO, ONE = np.float32([4, -1, 0]), np.zeros(2, np.float32), np.float32([1, 0])
 EYE, MASKED = np.eye(2, dtype=np.float32), np.float32([1, -inf])
+HALVES = np.float32([0.5, 0.5])
 FUSED = np.float32([0.1, 0.3, 0.7, 1.1])
 
 
@@ -53,6 +63,18 @@ def _mask_twice(x):
     return jnp.where(x > 1, jnp.arccosh(jnp.where(x > 1, x, 2)), 0)
 
 
+def _force_matching(wrap):
+    def energy(x, w):
+        return _where_positive(jnp.sqrt)(x) * w
+
+    return jax.value_and_grad(lambda w: 8 * (grad(wrap(energy))(X, w) ** 2).sum())
+
+
+def _clipped_tail(b):
+    x = jnp.where(jnp.isinf(b), 0, b)
+    return jnp.where(jnp.isinf(b), 0, x * jnp.exp(-x * x))
+
+
 # fmt: off
 CASES = [
     _edge("cholesky", jnp.linalg.cholesky, lambda a: jnp.linalg.cholesky(a + 1e-4 * EYE), 0 * EYE,
@@ -72,9 +94,35 @@ CASES = [
     _edge("xlogy", grad(lambda y: xlogy(ONE, y).sum()), grad(lambda y: jaxops.xlogy(ONE, y).sum()),
           ONE, ONE),
     _edge("log", lambda p: p * jnp.log(p), lambda p: jaxops.xlogy(p, p), ONE, ZERO),
-    _edge("log", lambda x: jnp.log(jax.nn.softmax(x)), jaxops.log_softmax, 200 * ONE, [0, -200]),
     _edge("div", lambda x: x / jnp.sqrt(x @ x), jaxops.normalize, ZERO, ZERO),
-    _edge("div", lambda x: x / x, lambda x: x / jnp.where(x == 0, 1, x), ONE, ONE),
+    _edge("div", lambda x: x * x / x, lambda x: x * x / jnp.where(x == 0, 1, x), ONE, ONE),
+    Case(UNDERFLOWS["softmax"], lambda x: jnp.log(jax.nn.softmax(x)), jaxops.log_softmax, 200 * ONE,
+         [0, -200]),
+    Case(UNDERFLOWS["logistic"], lambda x: jnp.log(lax.logistic(x)), jaxops.log_sigmoid, -200.0,
+         -200),
+    Case(UNDERFLOWS["erf"], lambda x: jnp.log(ndtr(x)), log_ndtr, -20.0, stats.norm.logcdf(-20)),
+    Case(UNDERFLOWS["exp"], lambda x: jnp.log(jnp.sum(HALVES * jnp.exp(x))),
+         lambda x: jaxops.logsumexp(x, weights=HALVES), ZERO - 200, -200),
+    Case(CANCELLATIONS["erf"], lambda x: jnp.log(1 - ndtr(x)), lambda x: log_ndtr(-x), 7.0,
+         stats.norm.logsf(7)),
+    Case(CANCELLATIONS["erf, erf"], grad(lambda m: jnp.log(ndtr(8 - m) - ndtr(7 - m))),
+         grad(lambda m: jaxops.log_diff_exp(log_ndtr(m - 7), log_ndtr(m - 8))), 0.0,
+         stats.truncnorm.mean(7, 8)),
+    Case(CANCELLATIONS["tanh"], lambda x: jnp.log(1 - jnp.tanh(x) ** 2),
+         lambda x: -2 * jaxops.log_cosh(x), 11.0, -2 * np.log(np.cosh(11))),
+    Case(CANCELLATIONS["logistic"], lambda x: jnp.log(1 - lax.logistic(x)),
+         lambda x: jaxops.log_sigmoid(-x), 30.0, -30),
+    Case(CANCELLATIONS["any"], lambda x: jnp.log(1 - jnp.exp(x)),
+         lambda x: jaxops.log_diff_exp(0, x), -1e-9, np.log(1e-9)),
+    Case(SINGULAR["root"], grad(lambda x: jnp.cos(jnp.sqrt(x))),
+         grad(lambda x: jaxops.radial(jnp.cos, x)), 0.0, -0.5),
+    Case(SINGULAR["sin"], lambda t: jnp.sin(t) / t, lambda t: jaxops.sinc(t / jnp.pi), 0.0, 1),
+    Case(SINGULAR["log"], grad(lambda w: jax.nn.logsumexp(jnp.log(w) + ONE[::-1])),
+         grad(lambda w: jaxops.logsumexp(ONE[::-1], weights=w)), ONE, [1, np.e]),
+    Case(SINGULAR["any"], grad(lambda x: jnp.cbrt(x**3)), grad(lambda x: x), 0.0, 1),
+    Case(OTHERS["inner guard"], _force_matching(lambda f: f), _force_matching(jaxops.guard), 2.0,
+         (2, 2)),
+    Case(OTHERS["infinite"], lambda b: b * jnp.exp(-b * b), _clipped_tail, np.float32(-inf), 0),
     _under_a_where("sqrt", jnp.sqrt, jaxops.sqrt, 0.25),
     _under_a_where("log", jnp.log, jaxops.log, 0.25),
     _under_a_where("pow", lambda x: x**1.5, lambda x: jaxops.power(x, 1.5), 3),
@@ -97,7 +145,7 @@ CASES = [
 
 
 def test_every_cure_has_a_case():
-    tables = (AT_THE_EDGE, UNDER_A_WHERE, OVERFLOWS, OTHERS)
+    tables = (AT_THE_EDGE, UNDER_A_WHERE, UNDERFLOWS, CANCELLATIONS, SINGULAR, OVERFLOWS, OTHERS)
     assert {case.cure for case in CASES} == {cure for table in tables for cure in table.values()}
 
 
@@ -106,6 +154,6 @@ def test_every_cure_has_a_case():
 def test_the_cure_works(case):
     if case.cure == OTHERS["fused"] and np.isfinite(jax.jit(case.program)(case.x)).all():
         pytest.skip("this processor does not fuse a product with a sum")
-    assert case.cure in find_nan(case.program, case.x).cure
+    assert case.cure.format("energy") in find_nan(case.program, case.x).cure
     assert find_nan(case.cured, case.x) is None
     close(jax.jit(case.cured)(case.x), case.expected)

@@ -7,6 +7,7 @@ import tracemalloc
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import optax
 import pytest
@@ -470,3 +471,82 @@ def test_keywords_are_passed_on():
     assert find_nan(f, X, shift=2.0, mode="log") is None
     assert find_nan(f, X, shift=0.5, mode="log").primitive == "log"
     assert "`kwargs['shift']`" in find_nan(f, X, shift=nan, mode="sum").cause
+
+
+def _matern(x):
+    r = jnp.linalg.norm(x)
+    return (1 + r + r * r / 3) * jnp.exp(-r)
+
+
+def _quaternion(w):
+    angle = jnp.linalg.norm(w)
+    return jnp.sin(angle / 2) * w[0] / angle
+
+
+@pytest.mark.parametrize(
+    ("program", "x", "limit"),
+    [
+        (jax.hessian(_matern), [0.0, 0], "-0.3333"),
+        (jax.grad(_quaternion), [0.0, 0], "0.5"),
+        (jax.grad(lambda w: jax.nn.logsumexp(jnp.log(w) + 2 * jnp.arange(2))), [1.0, 0], "7.389"),
+        (jax.grad(lambda x: jnp.cbrt(x**3).sum()), [0.0], "1"),
+    ],
+    ids=["kernel", "rotation", "mixture", "zero slope"],
+)
+def test_no_cure_is_offered_that_misses_the_limit(program, x, limit):
+    finding = find_nan(program, jnp.array(x))
+    assert f"singular here, but the function is not: an output tends to {limit} " in finding.cause
+    assert not any(
+        f"jaxops.{op}`" in finding.cure for op in ("guard", "l2_norm", "normalize", "log")
+    )
+
+
+def test_a_where_and_a_mask_are_named_only_if_there_is_one():
+    def says(words, loss, x):
+        finding = find_nan(jax.grad(loss), x)
+        return words in f"{finding.cause} {finding.cure}"
+
+    assert says("after a `where`", lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum(), X)
+    assert not says("after a `where`", lambda x: jnp.sqrt(x)[0], X)
+    assert not says("after a `where`", _matern, jnp.zeros(2))
+    assert says("by the mask", lambda x: (jnp.array([1, -inf]) * x * jnp.array([1, 0])).sum(), 1.0)
+    assert not says("mask", lambda s: jnp.log(jax.scipy.special.ndtr(inf / s) - 0.5), 1.0)
+    padded = jnp.array([1, inf])
+    assert not says("mask", lambda k: jnp.where(padded < inf, (k * padded) ** 2, 0).sum(), 1.0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jaxops.guard])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_the_inner_function_of_a_loss_on_forces_is_named_if_that_cures(wrap, is_masked):
+    def energy(points, w):
+        pairs = jnp.exp(-w * jnp.linalg.norm(points[:, None] - points, axis=-1))
+        return (pairs * (1 - is_masked * jnp.eye(2))).sum()
+
+    def loss(w, energy=energy):
+        return (jax.grad(energy)(jnp.eye(2), w) ** 2).sum()
+
+    cure = find_nan(jax.grad(wrap(loss)), 0.5).cure
+    assert ("jaxops.guard(energy)" in cure) == ("jaxops.guard" in cure) == is_masked
+    assert np.isfinite(jax.jit(jax.grad(lambda w: loss(w, jaxops.guard(energy))))(0.5)) == is_masked
+
+
+def _checked(y):
+    return eqx.error_if(y, jnp.isnan(y).any(), "not a number")
+
+
+def _solved(y):
+    return lineax.linear_solve(lineax.MatrixLinearOperator(jnp.eye(3)), y).value
+
+
+@pytest.mark.parametrize("check", [_checked, _solved, lambda y: lax.map(_checked, y)])
+def test_a_nan_that_trips_a_check(check):
+    def loss(x):
+        y = jnp.sqrt(x)  # here
+        return check(y).sum()
+
+    _found(jax.jit(jax.grad(loss)), X, says="A check in the program")
+
+
+def test_a_check_that_no_nan_trips_still_raises():
+    with pytest.raises((RuntimeError, ValueError), match="negative"):
+        find_nan(lambda x: eqx.error_if(jnp.sqrt(x), (x < 0).any(), "negative"), X)

@@ -30,6 +30,7 @@ def test_the_less_stable_names_that_the_source_imports():
         "extend.core.Primitive",
         "extend.core.jaxpr_as_fun",
         "extend.core.jaxprs_in_params",
+        "extend.core.primitives",
         "extend.source_info_util",
         "interpreters.ad",
         "interpreters.batching",

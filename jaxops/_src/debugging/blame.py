@@ -38,16 +38,17 @@ def _operand_at(x: Any, index: tuple[int, ...], shape: tuple[int, ...]) -> Any:
     return x.flat[np.abs(x).argmax()].item()
 
 
-def event(place: Place, primitive: str, y: Any, mask: Mask, operands: Sequence[Any]) -> Event:
+def event(place: Place, primitive: str, y: Any, mask: Mask, operands: Sequence[Value]) -> Event:
     """The making of some entries of `y`."""
     index = _first(mask)
     lined_up = () if primitive in ("dot_general", "conv_general_dilated") else mask.shape
-    found = (_operand_at(jnp.asarray(x), index[: len(lined_up)], lined_up) for x in operands)
-    return Event(place, primitive, np.asarray(y)[index], index, tuple(found))
+    found = (_operand_at(jnp.asarray(x.array), index[: len(lined_up)], lined_up) for x in operands)
+    feeds = tuple(x.lineage for x in operands)
+    return Event(place, primitive, np.asarray(y)[index], index, tuple(found), feeds)
 
 
 def fresh(
-    place: Place, primitive: str, y: Any, mask: Mask | None, operands: Sequence[Any] = ()
+    place: Place, primitive: str, y: Any, mask: Mask | None, operands: Sequence[Value] = ()
 ) -> dict[Trail, Mask]:
     """The trails of entries that have no earlier cause."""
     if mask is None or not mask.any():
@@ -108,8 +109,7 @@ def apply(
     To see what reaches what, the primitive runs again, with the bad entries of one trail or of
     none left in its operands.
     """
-    arrays = [x.array for x in inputs]
-    results = compute(*arrays)
+    results = compute(*(x.array for x in inputs))
     left = {i: mask for i, y in enumerate(results) if (mask := bad_entries(y)) is not None}
     values = [Value(y, Blame()) for y in results]
     trails = sorted(
@@ -140,7 +140,7 @@ def apply(
         trail = trail._replace(unchanged=trail.unchanged and primitive in _KEEPING)
         if trail.is_nan or not (nan := mask & np.isnan(np.asarray(y))).any():
             return {trail: mask}
-        turned = trail._replace(to_nan=event(place, primitive, y, nan, arrays))
+        turned = trail._replace(to_nan=event(place, primitive, y, nan, inputs))
         return {t: m for t, m in ((turned, nan), (trail, mask & ~nan)) if m.any()}
 
     own = {i: _unexplained(mask, inputs, primitive) for i, mask in left.items()}
@@ -148,7 +148,7 @@ def apply(
     for fill in _FILLS if trails and primitive not in _OF_MATRICES else ():
         own = still_bad(own, None, fill)
     for i, mask in own.items():
-        settle(i, mask, fresh(place, primitive, results[i], mask, arrays))
+        settle(i, mask, fresh(place, primitive, results[i], mask, inputs))
 
     for trail in trails:
         reached = dict(left) if trail is trails[-1] else still_bad(left, trail, _FILLS[0])

@@ -1,9 +1,14 @@
 """Says in plain words what an event was, and what cures it."""
 
+import itertools
+
 import numpy as np
 
-from jaxops._src.debugging.places import Source
+from jaxops._src.debugging.places import Source, inner_function
 from jaxops._src.debugging.trails import Event, Trail
+
+#: A cause and its cure.
+Words = tuple[str, str | None]
 
 _BY_ZERO = ("div", "rem")
 _POLES = ("log", "log1p", "rsqrt", "atanh", "lgamma", "digamma", "erf_inv", "pow", "integer_pow")
@@ -23,8 +28,7 @@ AT_THE_EDGE = {
     "`jaxops.l2_norm` or `jaxops.std`.",
     "rsqrt": "`jaxops.normalize` gives 0 for a zero vector, and `jaxops.rms_norm` has an epsilon.",
     "xlogy": "`jaxops.xlogy` has gradient 0 by its second argument where the first is 0.",
-    "log": "For `p·log(p)` at 0, take `jaxops.xlogy`. From logits, take `jaxops.log_softmax`, "
-    "`jaxops.log_sigmoid` or `jaxops.softmax_entropy`.",
+    "log": "For `p·log(p)` at 0, take `jaxops.xlogy`.",
     "div": "To divide a vector by its length, take `jaxops.normalize`. Otherwise replace the "
     "divisor, as in `a / jnp.where(b == 0, 1, b)`.",
 }
@@ -34,6 +38,29 @@ UNDER_A_WHERE = {
     "log": "`jaxops.log` is safe under a `where`.",
     "pow": "`jaxops.power` is safe under a `where`.",
 }
+#: What made the zero under a `log`, as the last functions before it.
+UNDERFLOWS = {
+    "softmax": "From logits, take `jaxops.log_softmax` or `jaxops.softmax_entropy`.",
+    "logistic": "From logits, take `jaxops.log_sigmoid`.",
+    "erf": "`jax.scipy.special.log_ndtr` gives the logarithm of a normal tail.",
+    "exp": "Stay in log space: `jaxops.logsumexp(x, weights=w)` is the logarithm of `Σw·exp(x)`.",
+}
+#: The same for a difference, of a constant and such a function, or of two.
+CANCELLATIONS = {
+    "erf, erf": "Take `jaxops.log_diff_exp` of two results of `jax.scipy.special.log_ndtr`.",
+    "erf": "`log(1 - ndtr(x))` is `jax.scipy.special.log_ndtr(-x)`.",
+    "tanh": "`log(1 - tanh(x)**2)` is `-2 * jaxops.log_cosh(x)`.",
+    "logistic": "`log(1 - sigmoid(x))` is `jaxops.log_sigmoid(-x)`.",
+    "any": "Give `jaxops.log_diff_exp` the logarithms of the two terms.",
+}
+#: For a function that is smooth where its formula is not, by what the formula holds.
+SINGULAR = {
+    "root": "`jaxops.radial(fun, squared)` has the true derivatives of a function of a distance or "
+    "an angle. For `sin(t) / t`, give it `jaxops.sinc`.",
+    "sin": "`jaxops.sinc(t / jnp.pi)` is `sin(t) / t`, and is smooth at 0.",
+    "log": "`jaxops.logsumexp(x, weights=w)` has the true gradient by a weight of 0.",
+    "any": "Write a formula that is regular here, or give this one a rule with `jaxops.rules`.",
+}
 OVERFLOWS = {
     "gelu": "`jaxops.gelu` does not overflow.",
     "norm": "`jaxops.l2_norm` rescales its squares.",
@@ -42,14 +69,25 @@ OVERFLOWS = {
 }
 OTHERS = {
     "guard": "Wrap what you differentiate in `jaxops.guard`, as in `jax.grad(jaxops.guard(loss))`.",
+    "inner guard": "The loss holds a gradient, so wrap the inner function in `jaxops.guard`, as in "
+    "`jax.grad(jaxops.guard({}))`.",
     "pole": "Keep the input away from this point, or mask it as well as the result, as in "
     "`jnp.where(ok, f(jnp.where(ok, x, 2)), 0)`.",
     "masked row": "`jaxops.softmax`, `jaxops.log_softmax` and `jaxops.logsumexp` allow such a row.",
     "mask": "Select with `jnp.where(mask, x, 0)`, and do not multiply by the mask.",
+    "infinite": "Put a finite number in the place of the inf, and select the result afterwards.",
     "index": "Check or clip the indices.",
     "float16": "float16 ends at 65504: compute in float32, as jaxops does, or in bfloat16.",
     "fused": "Fused steps round differently. Clamp what must not round to below 0 or above 1.",
 }
+_CONVENTIONS = [
+    *(AT_THE_EDGE[name] for name in AT_THE_EDGE.keys() - {"cholesky", "eigh", "svd"}),
+    *UNDER_A_WHERE.values(),
+    OTHERS["pole"],
+    "`jaxops.guard`",
+]
+_ROOTS = {"cosine_similarity", "l2_distance", "l2_norm", "norm", "normalize", "rsqrt", "safe_sqrt"}
+_ROOTS |= {"cdist", "sqrt", "std"}
 
 
 def _number(x: object) -> str:
@@ -85,54 +123,128 @@ def _given(event: Event) -> str:
     return f"The input `{event.name}` already holds {result}{entry}"
 
 
-def explain_meeting(origin: Event, meeting: Event) -> tuple[str, str | None]:
+def _guard(meeting: Event) -> str:
+    inner = inner_function(meeting.place)
+    return OTHERS["inner guard"].format(inner) if inner else OTHERS["guard"]
+
+
+def explain_meeting(origin: Event, meeting: Event) -> Words:
     """The cause and the cure, for a given NaN or inf that only a zero cotangent spreads."""
     cause = f"{_given(origin)}, which the value leaves out. But a zero cotangent meets it here"
-    return f"{cause}: {_computation(meeting)}.", OTHERS["guard"]
+    return f"{cause}: {_computation(meeting)}.", _guard(meeting)
 
 
-def explain(
-    trail: Trail, source: Source, *, backward: bool, meeting: Event | None
-) -> tuple[str, str | None]:
+def explain(trail: Trail, source: Source, *, backward: bool, meeting: Event | None) -> Words:
     """The cause and the cure. If `guard` cures it, `meeting` is the first product it spoils."""
     if meeting is None:
         return _explain(trail, source, backward, by_zero=False)
     by_zero = 0 in meeting.operands[: 1 if meeting.primitive == "div" else 2]
     cause, cure = _explain(trail, source, backward, by_zero)
-    zero = "The cotangent there is 0, as after a `where`," if by_zero else "It meets a zero,"
+    after = ", as after a `where`" * any(x.left_out_by == "where" for x in meeting.feeds)
+    zero = f"The cotangent there is 0{after}," if by_zero else "It meets a zero,"
     cause = f"{cause} {zero} and JAX does not let that cancel a NaN or inf."
-    return cause, _joined(OTHERS["guard"], cure)
+    return cause, _joined(_guard(meeting), cure)
 
 
-def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> tuple[str, str | None]:
+def rests_on_a_convention(cure: str | None) -> bool:
+    """Whether the cure picks a number where the formula has none."""
+    return any(each in (cure or "") for each in _CONVENTIONS)
+
+
+def _smooth_form(names: frozenset[str]) -> str:
+    found = {"root" if name in _ROOTS else name for name in names}
+    return _matching(SINGULAR, frozenset({*found, "any"})) or ""
+
+
+def explain_limit(trail: Trail, source: Source, cause: str, limit: float, cured: float) -> Words:
+    """The cause and the cure, where a convention would give a wrong number."""
+    cause = (
+        f"{cause} The formula is singular here, but "
+        f"the function is not: an output tends to {limit:.4g} nearby, where cancelling the NaN "
+        f"would give {cured:.4g}."
+    )
+    feeds = trail.culprit.feeds
+    return cause, _smooth_form(source.called.union(*(x.functions for x in feeds)))
+
+
+def explain_mismatch(kind: str, source: Source) -> Words:
+    """The cause and the cure of a wrong derivative. `kind` is a primitive, "kinks" or "nan"."""
+    if kind == "nan":
+        return "The gradient is not finite.", "Give the gradient to `jaxops.debug.find_nan`."
+    if source.op:
+        cause = f"`{source.op}` keeps its convention here, which is not the limit of your function."
+        return cause, _smooth_form(frozenset({source.op.rpartition(".")[2]}))
+    if kind == "kinks":
+        cause = "This step has a kink, which another step undoes. Their slopes at it do not match."
+        return cause, SINGULAR["any"]
+    if kind.startswith("custom_") or kind == "linear_call":
+        cause = f"The custom rule of `{source.function}` does not give the slope of its value here."
+        return cause, "Correct the rule. `jaxops.testing.check_rule` checks it by itself."
+    if kind == "while":
+        cause = "This loop stops sooner here than nearby, and autodiff sees only its turns."
+        return cause, "Take one turn at least, or differentiate with `jax.lax.custom_root`."
+    if kind in ("select_n", "cond", "convert_element_type"):
+        cause = "A branch is taken only at this point, and autodiff gives the slope of that branch."
+        return cause, f"{SINGULAR['root']} {SINGULAR['any'].replace('Write', 'Otherwise write')}"
+    return f"The formula is singular at `{source.function}`.", _smooth_form(source.called)
+
+
+def _of_logarithm(event: Event, called: frozenset[str]) -> tuple[str, str] | None:
+    """The cause and the cure, if the argument of a logarithm only rounded to 0."""
+    place = int(event.primitive == "div")
+    if event.primitive not in ("div", "log", "log1p") or not called & {"log", "log1p"}:
+        return None
+    feed, is_log1p = event.feeds[place], event.primitive == "log1p"
+    if event.operands[place] != -is_log1p:
+        return None
+    if feed.primitive == "sub" or is_log1p:
+        known = [", ".join(x) for x in itertools.product(*feed.parts)]
+        cure = _matching(CANCELLATIONS, frozenset({*known, *feed.functions, "any"}))
+        return ("A difference cancelled to 0", cure) if cure and feed.functions else None
+    cure = _matching(UNDERFLOWS, feed.functions)
+    return ("The argument of the logarithm underflowed to 0", cure) if cure else None
+
+
+def _is_masking(event: Event) -> bool:
+    """Whether a value is multiplied by a zero that no function has computed."""
+    pairs = zip(event.operands, event.feeds, strict=True)
+    is_given = any(x == 0 and not feed.functions for x, feed in pairs)
+    return event.primitive == "mul" and is_given and not event.place.backward
+
+
+def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> Words:
     event = trail.culprit
     called = source.called if backward else source.called | {event.primitive}
+    later = "" if trail.to_nan is None else f" It becomes NaN in {_computation(trail.to_nan)}."
     if event.primitive == "input":
-        return f"{_given(event)}.", None
+        return f"{_given(event)}.{later}", OTHERS["infinite"] if later else None
     if source.op and event.primitive in ("constant", "div") and np.isnan(event.result):
         cause = f"`{source.op}` gives NaN for input outside its domain"
         return f"{cause}, such as a label or id out of range.", None
     if event.primitive == "constant":
         return f"{_given(event)}, and reaches the output.", None
     if event is not trail.origin:
-        cause = f"{_computation(event)}, from the {_number(trail.origin.result.item())} of a mask."
-        if np.isinf(np.array(event.operands, complex)).all():
+        cause = f"{_given(trail.origin)}, which becomes NaN here: {_computation(event)}."
+        if np.isinf(np.array(event.operands, complex)).all() and trail.origin.result < 0:
             return f"{cause} A whole row is masked.", OTHERS["masked row"]
-        return cause, OTHERS["mask"]
+        return cause, OTHERS["mask" if _is_masking(event) and not backward else "infinite"]
     if event.primitive in ("gather", "dynamic_slice"):
         return "An index is out of range, and JAX fills in NaN.", OTHERS["index"]
 
-    later = "" if trail.to_nan is None else f" It becomes NaN in {_computation(trail.to_nan)}."
     if _is_overflow(event):
         wider = OTHERS["float16"] if event.result.dtype == np.float16 else None
         cure = _joined(wider, _matching(OVERFLOWS, called | {event.primitive}))
         return f"An overflow of {event.result.dtype}: {_computation(event)}.{later}", cure
 
+    if not by_zero and (rounded := _of_logarithm(event, called)):
+        return f"{rounded[0]}: {_computation(event)}.{later}", rounded[1]
+
     known = next((name for name in AT_THE_EDGE if name in called), None)
     cure = AT_THE_EDGE.get(known or "")
     if by_zero and known in (None, *UNDER_A_WHERE, "div"):
         cure = _matching(UNDER_A_WHERE, called)
-    if cure and f"`{source.op}`" in cure:  # the line calls it already
+    is_negative = event.primitive == "log" and np.isnan(event.result) and not by_zero
+    if is_negative or (cure and f"`{source.op}`" in cure):  # or the line calls it already
         cure = None
     cause = "The result is infinite" if np.isinf(event.result) else "The result is undefined"
     if backward:

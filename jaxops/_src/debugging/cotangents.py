@@ -5,7 +5,6 @@ infers both.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.places import begins_backward
 from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked
 from jaxops._src.programs.guard.kinds import Analysis, Kind
@@ -33,22 +33,23 @@ def _with_cotangents(eqn: Any, kinds: list[Kind]) -> list[Kind]:
     return [Kind.DERIVATIVE if is_given(v, kind) else kind for v, kind in pairs]
 
 
-def _input_kinds(program: Any, first: int) -> list[Kind]:
-    """An input moves if it is among the first ones, or an output is left that has its shape."""
-    left, kinds = Counter(aval.shape for aval in program.out_avals), []
-    for i, aval in enumerate(program.in_avals):
-        moves = is_inexact(aval) and (i < first or left[aval.shape] > 0)
-        left[aval.shape] -= moves
-        kinds.append(Kind.MOVING if moves else Kind.FIXED)
-    return kinds
+def moving_inputs(call: Call) -> list[int]:
+    """An input moves if it is in the first argument, or an output is left that has its shape."""
+    left, found = Counter(aval.shape for aval in call.program.out_avals), []
+    for i, aval in enumerate(call.program.in_avals):
+        if is_inexact(aval) and (i < call.first or left[aval.shape] > 0):
+            left[aval.shape] -= 1
+            found.append(i)
+    return found
 
 
-def under_guard(program: Any, arrays: Sequence[Any], first: int) -> list[Any]:
-    """The program's outputs. The `first` so many arrays are those of the first argument."""
-    interpreter = Interpreter(Analysis(program, _with_cotangents), Mode.REVERSE)
+def under_guard(call: Call) -> list[Any]:
+    """The program's outputs."""
+    interpreter = Interpreter(Analysis(call.program, _with_cotangents), Mode.REVERSE)
+    moving = moving_inputs(call)
 
     def run(*arrays: Any) -> list[Any]:
-        inputs = list(map(Tracked, arrays, _input_kinds(program, first)))
-        return [y.value for y in interpreter.run(program, inputs)]
+        kinds = (Kind.MOVING if i in moving else Kind.FIXED for i in range(len(arrays)))
+        return [y.value for y in interpreter.run(call.program, list(map(Tracked, arrays, kinds)))]
 
-    return jax.jit(run)(*arrays)
+    return jax.jit(run)(*call.arrays)

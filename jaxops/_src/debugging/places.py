@@ -47,6 +47,20 @@ def begins_backward(eqn: Any) -> bool:
     return bool(found) and "jvp(" not in before
 
 
+def inner_function(place: Place) -> str | None:
+    """If the step is part of a gradient inside a differentiated function: the function of that."""
+    frames = [frame for each in place.outwards() for frame in frames_of(each.eqn)]
+    found, name = list[str](), None
+    for frame in frames:
+        if not frame.file_name.startswith(OURS):
+            name = frame.function_name.rpartition(".")[2]
+        elif name and frame.file_name.startswith(OURS[0]) and frame.function_name == "vjp":
+            found, name = [*found, name], None
+    scopes = " ".join(str(each.eqn.source_info.name_stack) for each in [*place.outwards()][::-1])
+    before, transposed, _ = scopes.partition("transpose(")
+    return found[0] if len(found) > 1 or (found and transposed and "jvp(" in before) else None
+
+
 class Source(NamedTuple):
     """A line of the user's code, and what it called."""
 
@@ -62,11 +76,11 @@ class Source(NamedTuple):
     """The op of jaxops that it lies in."""
 
 
-def _call_site(eqn: Any) -> Any:
-    """The innermost instruction outside JAX that made the equation; without one, its traceback."""
+def call_site(eqn: Any, skipped: tuple[str, ...] = OURS) -> Any:
+    """The innermost instruction outside those folders that made the equation, or its traceback."""
     traceback = eqn.source_info.traceback
     sites = zip(*traceback.raw_frames(), strict=True) if traceback else ()
-    return next((site for site in sites if not site[0].co_filename.startswith(OURS)), traceback)
+    return next((site for site in sites if not site[0].co_filename.startswith(skipped)), traceback)
 
 
 def _name(eqn: Any) -> str:
@@ -79,9 +93,9 @@ def _name(eqn: Any) -> str:
 def _differentiated(places: Sequence[Place]) -> str:
     """What came first in the call that made an equation, since its slope comes after it."""
     calls = itertools.takewhile(lambda x: x.eqn.primitive.name not in _CONTROL_FLOW, places[1:])
-    sites = [_call_site(each.eqn) for each in (places[0], *calls)]
+    sites = [call_site(each.eqn) for each in (places[0], *calls)]
     site = next((x for x in sites if isinstance(x, tuple)), sites[0])
-    made = (eqn for eqn in equations(places[-1].jaxpr) if _call_site(eqn) == site)
+    made = (eqn for eqn in equations(places[-1].jaxpr) if call_site(eqn) == site)
     skipped = *_PLUMBING, *_CONTROL_FLOW
     return _name(next((eqn for eqn in made if eqn.primitive.name not in skipped), places[0].eqn))
 

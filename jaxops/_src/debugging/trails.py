@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.debugging.lineage import Lineage
 from jaxops._src.debugging.places import Place
 
 Mask = NDArray[np.bool_]
@@ -26,6 +27,8 @@ class Event:
     """The first bad entry, at `index`."""
     index: tuple[int, ...]
     operands: tuple[Any, ...] = ()
+    feeds: tuple[Lineage, ...] = ()
+    """That of each operand."""
     name: str = ""
     """Which input it is."""
     serial: int = field(default_factory=itertools.count().__next__)
@@ -118,6 +121,9 @@ class Value(NamedTuple):
 
     array: Any
     blame: Blame
+    lineage: Lineage = Lineage()
+    has_seen: frozenset[Trail] = frozenset()
+    """For flags and integers, the trails in the floats that they were computed from."""
 
 
 def bad_entries(x: Any) -> Mask | None:

@@ -1,0 +1,87 @@
+"""Traces the call that a user hands to a search, models and all."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ref import AbstractRef
+
+from jaxops._src.core import arguments as check
+from jaxops._src.programs.control_flow import equations
+
+
+class Call(NamedTuple):
+    """A function with its arguments."""
+
+    program: Any
+    arrays: list[Any]
+    """Its inputs."""
+    names: list[str]
+    """What the user would call each."""
+    first: int
+    """How many of them belong to the first argument that has any."""
+    returned: int
+    """How many of its outputs are results. The others are what it updates in place."""
+    caller: tuple[str, int]
+    """The file and line that started the search."""
+
+
+def _is_data(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm"  # a batch may carry names and dates
+    return isinstance(leaf, jax.Array | float | complex)
+
+
+def _is_setting(path: Any, leaf: Any) -> bool:
+    """Whether the leaf is a number, such as a dropout rate, on which a module may branch."""
+    is_attribute = isinstance(path[-1], jax.tree_util.GetAttrKey)
+    return is_attribute and type(leaf) is float and math.isfinite(leaf)
+
+
+def _name(path: Any) -> str:
+    return ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+
+
+def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
+    """What a call has written into its arguments, given their leaves before it, by path."""
+    found = []
+    for path, new in jax.tree.leaves_with_path(args):
+        if _is_data(new) and new is not (old := before.get(path)):
+            # `nnx.jit` writes every variable back, a stored mask of -inf too.
+            alike = getattr(old, "shape", None) == jnp.shape(new)
+            found.append(jnp.where(new == old, jnp.zeros_like(new), new) if alike else new)
+    return found
+
+
+def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    """For the public function named `search`, which must call this directly."""
+    check.function(search, "fun", fun)
+    leaves, structure = jax.tree.flatten_with_path((args, kwargs))
+    data = {i: x for i, (path, x) in enumerate(leaves) if _is_data(x) and not _is_setting(path, x)}
+    if any(isinstance(x, jax.core.Tracer) for x in data.values()):
+        raise TypeError(
+            f"{search}: `args` must be concrete; call it outside `jit`, `grad` and `vmap`"
+        )
+
+    def flat(data: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+        call = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
+        before = dict(jax.tree.leaves_with_path(call))
+        results = jax.tree.leaves(fun(*call[0], **call[1]))
+        return list(filter(_is_data, results)), _updates(before, call)
+
+    program, (results, _) = jax.make_jaxpr(flat, return_shape=True)(data)
+    if any(isinstance(v.aval, AbstractRef) for eqn in equations(program) for v in eqn.invars):
+        raise TypeError(f"{search}: `fun` must not use a `jax.Ref`; pass and return arrays")
+    paths, caller = [leaves[i][0] for i in data], inspect.stack(0)[2]
+    return Call(
+        program,
+        list(map(jnp.asarray, data.values())),
+        list(map(_name, paths)),
+        sum(path[:2] == paths[0][:2] for path in paths),
+        len(results),
+        (caller.filename, caller.lineno),
+    )

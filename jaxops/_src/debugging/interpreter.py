@@ -1,0 +1,121 @@
+"""Runs a jaxpr on concrete values, one primitive at a time, and knows the place of each."""
+
+import abc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxops._src.debugging.places import Place
+from jaxops._src.programs.control_flow import Subprogram, subprograms
+from jaxops._src.programs.jaxprs import opened
+
+
+class HoldsArray(Protocol):
+    """An array, with whatever a search follows beside it."""
+
+    @property
+    def array(self) -> Any:
+        """What the program itself computes."""
+
+
+V = TypeVar("V", bound=HoldsArray)
+
+
+class Interpreter(abc.ABC, Generic[V]):
+    """Calls, branches and loops. A subclass says what happens to the values."""
+
+    @abc.abstractmethod
+    def constant(self, x: Any, place: Place) -> V:
+        """A constant of the program."""
+
+    @abc.abstractmethod
+    def primitive(self, eqn: Any, inputs: list[V], place: Place) -> list[V]:
+        """The results of an equation that is not entered."""
+
+    @abc.abstractmethod
+    def rows(self, x: V, place: Place) -> Callable[[int], V]:
+        """Gives each row of what a `scan` walks over."""
+
+    @abc.abstractmethod
+    def stack(self, rows: Sequence[V], aval: Any, place: Place) -> V:
+        """A result of a `scan`, from its rows."""
+
+    @abc.abstractmethod
+    def select(self, going: V, new: V, old: V, place: Place) -> V:
+        """What a `while_loop` carries on. Under `vmap`, the lanes that have stopped keep theirs."""
+
+    def goes_on(self, going: V) -> bool:
+        """Whether a `while_loop` takes another turn."""
+        return bool(np.any(going.array))
+
+    def unread(self, value: V, place: Place) -> None:
+        """Hears of a result that nothing reads."""
+
+    def run(self, closed: Any, args: Sequence[V], outer: Place) -> list[V]:
+        """The results of a jaxpr. Each value is dropped after its last use."""
+        jaxpr, consts = opened(closed)
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        constants = dict(zip(jaxpr.constvars, consts, strict=True))
+        reads = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+        last = {v: i for i, used in enumerate(reads) for v in used if not isinstance(v, Literal)}
+
+        def read(v: Any, place: Place) -> V:
+            if isinstance(v, Literal):
+                return self.constant(v.val, place)
+            return self.constant(constants[v], place) if v in constants else env[v]
+
+        for i, eqn in enumerate(jaxpr.eqns):
+            place = outer.enter(eqn, jaxpr)
+            results = self.step(eqn, [read(v, place) for v in eqn.invars], place)
+            for v, value in zip(eqn.outvars, results, strict=True):
+                if v in last:
+                    env[v] = value
+                else:
+                    self.unread(value, place)
+            for v in eqn.invars:
+                if not isinstance(v, Literal) and last[v] == i:
+                    env.pop(v, None)
+        return [read(v, outer) for v in jaxpr.outvars]
+
+    def step(self, eqn: Any, inputs: list[V], place: Place) -> list[V]:
+        """The results of an equation. It enters all that holds a jaxpr, but for a `shard_map`."""
+        name = eqn.primitive.name
+        subs = [] if name == "shard_map" else subprograms(eqn)
+        if not subs:
+            return self.primitive(eqn, inputs, place)
+        if name == "scan":
+            return self._scan(eqn, subs[0], inputs, place)
+        if name == "while":
+            return self._while(subs[0], subs[1], inputs, place)
+        sub = subs[int(inputs[0].array) if name == "cond" else 0]
+        return self.run(sub.jaxpr, [inputs[i] for i in sub.operands], place)
+
+    def _while(
+        self, condition: Subprogram, body: Subprogram, inputs: list[V], place: Place
+    ) -> list[V]:
+        start = len(inputs) - len(body.carried)
+        for i in itertools.count():
+            inside = place._replace(iteration=i)
+            (going,) = self.run(condition.jaxpr, [inputs[k] for k in condition.operands], inside)
+            if not self.goes_on(going):
+                break
+            new = self.run(body.jaxpr, [inputs[k] for k in body.operands], inside)
+            pairs = zip(new, inputs[start:], strict=True)
+            inputs = inputs[:start] + [self.select(going, *pair, place) for pair in pairs]
+        return inputs[start:]
+
+    def _scan(self, eqn: Any, body: Subprogram, inputs: list[V], place: Place) -> list[V]:
+        length, carried = eqn.params["length"], len(body.carried)
+        consts, carry, rows = inputs[: body.carried.start], [inputs[k] for k in body.carried], {}
+        walked = [self.rows(inputs[k], place) for k in body.rows]
+        for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            args = [*consts, *carry, *(row(i) for row in walked)]
+            results = self.run(body.jaxpr, args, place._replace(iteration=i))
+            carry, rows[i] = results[:carried], results[carried:]
+        return carry + [
+            self.stack([rows[i][k] for i in range(length)], v.aval, place)
+            for k, v in enumerate(eqn.outvars[carried:])
+        ]
