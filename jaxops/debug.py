@@ -58,6 +58,7 @@ def find_wrong_gradient(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> F
     Args:
         fun: The function itself, not its gradient. Pass a gradient to examine second derivatives.
         *args: As for `find_nan`. All floats in them move, so close over what must stay as it is.
+            After the first argument, a mask of zeros and ones stays too.
         **kwargs: More arguments for `fun`, which are treated in the same way.
 
     See also:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optimistix
 import pytest
 from jax import lax
 from tinygp import kernels
@@ -183,6 +184,10 @@ def _attention(x):
     return jax.nn.softmax(scores).astype(jnp.bfloat16).astype(float) @ x
 
 
+def _cube_root(a):
+    return optimistix.root_find(lambda y, a: y**3 - a, optimistix.Newton(1e-5, 1e-5), 1.0, a).value
+
+
 RNG = np.random.default_rng(0)
 HEALTHY = {
     "network": (_network, list(normal(RNG, 3, 128, 128) / 8), normal(RNG, 256, 128)),
@@ -206,6 +211,13 @@ HEALTHY = {
     "scatter": (lambda x: ZERO.at[jnp.array([0, 0, 2])].add(x).at[1].mul(x[0]).cumprod(), X),
     "linear algebra": (lambda x: jnp.linalg.eigvalsh(jnp.linalg.inv(jnp.diag(x) + 0.1)), X),
     "a solve": (lambda x: jnp.linalg.solve(jnp.diag(x) + 0.1, lax.stop_gradient(x)), X),
+    "a mask in floats": (lambda w, mask: jnp.where(mask > 0, w, 0), X, jnp.array([0.0, 1, 1])),
+    "a gamma draw": (lambda a: jax.random.gamma(jax.random.key(0), a * a), X),
+    "an implicit root": (_cube_root, 2.0),
+    "a teacher": (
+        lambda x: jaxops.linear_distillation_loss(x[None], jnp.eye(3), x[None], jnp.diag(x)),
+        X,
+    ),
     "our ops": (lambda x: jaxops.softmax(jaxops.gelu(jaxops.layer_norm(x))), X),
     "their gradient": (jax.grad(lambda x: jaxops.logsumexp(jaxops.normalize(x))), X),
     "radial": (jax.grad(lambda x: jaxops.radial(jnp.cos, x @ x)), ZERO),

@@ -137,8 +137,11 @@ def pull_back(
             continue
         moving = [i for i, x in enumerate(step.operands) if x.has_tangent]
         pulled = step.pull_back(moving, used) if moving else []
-        pulled = [jnp.nan_to_num(g, posinf=0, neginf=0) for g in pulled] if finite else pulled
-        given = [(step.operands[i], g) for i, g in zip(moving, pulled, strict=True)]
+        given = [
+            (step.operands[i], jnp.nan_to_num(g, posinf=0, neginf=0) if finite else g)
+            for i, g in zip(moving, pulled, strict=True)
+            if g is not None
+        ]
         for x, g in given:
             cotangents[x] = cotangents[x] + g if x in cotangents else g
             if not np.isfinite(g).all():

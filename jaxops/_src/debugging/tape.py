@@ -14,6 +14,7 @@ from jaxops._src.debugging.interpreter import Interpreter
 from jaxops._src.debugging.places import Place, call_site
 from jaxops._src.programs import precision
 from jaxops._src.programs.control_flow import subprograms
+from jaxops._src.programs.guard.kinds import Analysis, Kind
 from jaxops._src.programs.guard.plans import merged, picked
 from jaxops._src.programs.guard.primitive import without_derivative
 from jaxops._src.programs.jaxprs import evaluate, traced
@@ -23,6 +24,8 @@ from jaxops._src.programs.lines import OURS
 RULES = ("custom_jvp_call", "custom_linear_solve", "custom_vjp_call", "guard", "linear_call")
 
 _Function = Callable[[list[Any]], list[Any]]
+#: A function, and which of its results are always zero.
+_Widened = tuple[_Function, list[bool]]
 
 
 @dataclass(eq=False)
@@ -47,7 +50,7 @@ class Step(NamedTuple):
     operands: Sequence[Node]
     results: Sequence[Node]
     pull_back: Callable[[list[int], dict[int, Any]], list[Any]]
-    """From the cotangents of some results, those of the operands in the given places."""
+    """From the cotangents of some results, those of the operands in the given places, or `None`."""
     epsilon: float
 
 
@@ -74,7 +77,7 @@ class Tape(Interpreter[Node]):
         #: Whether `stop_gradient` keeps its operand from moving.
         self.holds = True
         self._x64 = jax.config.jax_enable_x64
-        self._functions: dict[Any, _Function] = {}
+        self._functions: dict[Any, _Widened] = {}
 
     def constant(self, x: Any, place: Place) -> Node:
         """Widened."""
@@ -92,12 +95,15 @@ class Tape(Interpreter[Node]):
             return self.primitive(eqn, inputs, place)
         return super().step(eqn, inputs, place)
 
-    def _widened(self, eqn: Any, key: Any, fun: Callable[..., Any], types: Any) -> _Function:
+    def _widened(self, eqn: Any, key: Any, fun: Callable[..., Any], types: Any) -> _Widened:
         """A custom rule is traced as the user would trace it, and only then runs in float64."""
         if (id(eqn), key) not in self._functions:
             with jax.enable_x64(self._x64):
-                wide = partial(precision.in_float64, traced(fun, types))
-            self._functions[id(eqn), key] = jax.jit(wide) if subprograms(eqn) else wide
+                program = traced(fun, types)
+                kinds = Analysis(program).flow(program, [Kind.MOVING] * len(types)).outputs
+            wide = partial(precision.in_float64, program)
+            zeros = [kind == Kind.ZEROS for kind in kinds]
+            self._functions[id(eqn), key] = jax.jit(wide) if subprograms(eqn) else wide, zeros
         return self._functions[id(eqn), key]
 
     def primitive(self, eqn: Any, inputs: list[Node], place: Place) -> list[Node]:
@@ -107,12 +113,13 @@ class Tape(Interpreter[Node]):
         def pull_back(moving: list[int], cotangents: dict[int, Any]) -> list[Any]:
             vjp = partial(_vjp, lambda xs: evaluate(eqn, *xs), moving, list(cotangents))
             of_results = [eqn.outvars[i].aval for i in cotangents]
-            wide = self._widened(eqn, (*moving, None, *cotangents), vjp, types + of_results)
-            return wide([*(x.array for x in inputs), *cotangents.values()])
+            wide, zeros = self._widened(eqn, (*moving, None, *cotangents), vjp, types + of_results)
+            found = wide([*(x.array for x in inputs), *cotangents.values()])
+            return [None if is_zero else g for g, is_zero in zip(found, zeros, strict=True)]
 
         fun: _Function = partial(precision.wide_step, eqn)
         if subprograms(eqn):
-            fun = self._widened(eqn, (), partial(evaluate, eqn), types)
+            fun = self._widened(eqn, (), partial(evaluate, eqn), types)[0]
         return self._record(fun, inputs, place, pull_back, precision.epsilon(eqn))
 
     def _record(

@@ -44,7 +44,7 @@ class _Run(NamedTuple):
     outputs: list[Node]
     step_size: float
     excused: frozenset[Any] = frozenset()
-    """The paths of the steps whose mismatch is only due to what `stop_gradient` holds."""
+    """The paths of the steps whose mismatch is no fault."""
 
     def compared(self, weights: Direction) -> tuple[Mismatch, Backward]:
         """The mismatch of a weighted sum of the outputs, and its backward pass."""
@@ -90,7 +90,9 @@ def _excusing(call: Call, tape: Tape, run: _Run, along: Direction, shares: _Shar
         if step.place.eqn.primitive.name in RULES and any(x.is_held for x in step.operands)
         if share.verdict != Verdict.RIGHT
     }
-    excused, rng = set(), np.random.default_rng(0)
+    # This derivative is that of the distribution, and not of the single draw.
+    excused = {_path(step) for step, _ in shares if step.place.eqn.primitive.name == "random_gamma"}
+    rng = np.random.default_rng(0)
     for step in _run(call, tape, along, run.step_size, holds=False).steps if accused else ():
         if _path(step) in accused:
             seeds = {
@@ -265,12 +267,17 @@ def _along(call: Call, tape: Tape, places: list[int], rng: Any) -> Finding | Ver
     return Verdict.UNSETTLED if set(verdicts) == {Verdict.UNSETTLED} else Verdict.RIGHT
 
 
+def _is_mask(x: Any) -> bool:
+    return x.size > 2 and bool(x.any() and ((x == 0) | (x == 1)).all())
+
+
 def search(call: Call) -> Finding | None:
     """Takes two directions in the first argument, and one in all the others."""
     floats = [i for i, x in enumerate(call.arrays) if is_inexact(x) and x.size]
     if not floats:
         raise TypeError("find_wrong_gradient: `args` must hold a float to differentiate by")
     first, others = [i for i in floats if i < call.first], [i for i in floats if i >= call.first]
+    others = [i for i in others if not _is_mask(np.asarray(call.arrays[i]))]
     tape, rng, doubts = Tape(), np.random.default_rng(0), dict[str, None]()
     with jax.enable_x64(True), np.errstate(all="ignore"):
         for places in filter(None, (first, first, others)):
