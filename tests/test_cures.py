@@ -109,7 +109,7 @@ CASES = [
          grad(lambda m: jaxops.log_diff_exp(log_ndtr(m - 7), log_ndtr(m - 8))), 0.0,
          stats.truncnorm.mean(7, 8)),
     Case(CANCELLATIONS["tanh"], lambda x: jnp.log(1 - jnp.tanh(x) ** 2),
-         lambda x: -2 * jaxops.log_cosh(x), 11.0, -2 * np.log(np.cosh(11))),
+         lambda x: -2 * jaxops.log_cosh(x), 25.0, -2 * np.log(np.cosh(25))),
     Case(CANCELLATIONS["logistic"], lambda x: jnp.log(1 - lax.logistic(x)),
          lambda x: jaxops.log_sigmoid(-x), 30.0, -30),
     Case(CANCELLATIONS["any"], lambda x: jnp.log(1 - jnp.exp(x)),

@@ -364,6 +364,11 @@ ZEROS = {
     "a mixture": (lambda x: jax.nn.logsumexp(jnp.log(x[::2])), False),
     "a hidden NaN": (lambda x: jnp.maximum(0, np.float32([1, nan]) * x[0]).sum(), False),
     "a bad value": (lambda x: jnp.sqrt(x)[1], False),
+    "an infinite loss": (lambda x: jnp.log(1 - jnp.tanh(8 * x[0]) ** 2), False),
+    "a mask times inf": (
+        lambda x: (np.float32([1, -inf]) * x[0] * np.float32([1, 0])).sum(),
+        False,
+    ),
 }
 
 

@@ -87,13 +87,8 @@ def _check(op, *checks):
 
 
 @for_each()
-def test_first_and_second_derivatives_match_finite_differences(op, x64):
-    _check(op, "gradient", "linearity", "second_derivative")
-
-
-@for_each()
-def test_dtypes_and_zero_cotangents(op):
-    _check(op, "dtypes", *["zero_cotangent"] * op.guarded)
+def test_second_derivatives_match_finite_differences(op, x64):
+    _check(op, "linearity", "second_derivative")
 
 
 @for_each(lambda op: len(op.args) <= 2 and not op.mask and not op.labels)

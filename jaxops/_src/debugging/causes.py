@@ -207,9 +207,10 @@ def _of_logarithm(event: Event, called: frozenset[str]) -> tuple[str, str] | Non
 
 def _is_masking(event: Event) -> bool:
     """Whether a value is multiplied by a zero that no function has computed."""
+    if event.place.backward:
+        return any(feed.left_out_by == "mask" for feed in event.feeds)
     pairs = zip(event.operands, event.feeds, strict=True)
-    is_given = any(x == 0 and not feed.functions for x, feed in pairs)
-    return event.primitive == "mul" and is_given and not event.place.backward
+    return event.primitive == "mul" and any(x == 0 and not feed.functions for x, feed in pairs)
 
 
 def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> Words:
@@ -227,7 +228,7 @@ def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> Wor
         cause = f"{_given(trail.origin)}, which becomes NaN here: {_computation(event)}."
         if np.isinf(np.array(event.operands, complex)).all() and trail.origin.result < 0:
             return f"{cause} A whole row is masked.", OTHERS["masked row"]
-        return cause, OTHERS["mask" if _is_masking(event) and not backward else "infinite"]
+        return cause, OTHERS["mask" if _is_masking(event) else "infinite"]
     if event.primitive in ("gather", "dynamic_slice"):
         return "An index is out of range, and JAX fills in NaN.", OTHERS["index"]
 

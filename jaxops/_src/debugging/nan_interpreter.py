@@ -48,13 +48,17 @@ class NanInterpreter(Interpreter[Value]):
     def __init__(self) -> None:
         #: What spoiled a result of the forward pass, such as a loss that `jax.grad` then drops.
         self._in_values: set[Event] = set()
+        #: Whether one of those results is a scalar. `guard` cancels nothing under such a loss.
+        self.has_a_bad_loss = False
         #: For each origin, the first step in which a backward pass multiplied by its NaN or inf.
         self.meetings: dict[Event, Event] = {}
 
     def unread(self, value: Value, place: Place) -> None:
         """Outside a backward pass, it counts as a result."""
         if not place.transposed:
-            self._in_values.update(trail.culprit for trail in value.blame if not trail.backward)
+            culprits = {trail.culprit for trail in value.blame if not trail.backward}
+            self._in_values |= culprits
+            self.has_a_bad_loss |= bool(culprits) and jnp.ndim(value.array) == 0
 
     def outputs(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
         """Runs the outermost program."""

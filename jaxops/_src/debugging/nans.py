@@ -23,7 +23,7 @@ def _cured_by_guard(
     """For each trail that reaches an output, whether `guard` ends it; and the guarded outputs."""
     found, inner = {}, {}
     for trail in (trail for y in outputs for trail in y.blame):
-        meeting = interpreter.meetings.get(trail.origin)
+        meeting = None if interpreter.has_a_bad_loss else interpreter.meetings.get(trail.origin)
         if meeting and inner_function(meeting.place):  # where a zero slope cancels nothing
             inner[trail] = any(x.left_out_by for x in meeting.feeds)
         is_plain = meeting is not None and trail not in inner
