@@ -78,4 +78,6 @@ def compile_rows(devices: Sequence[Any]) -> None:
     """Compiles each row of the table of ops with its gradients, for errors."""
     for op in OPS:
         row = Case(op.id, "row", op.inputs, op, op.stock)
-        _lower(devices, row, op, [op.inputs()], "bfloat16").compile()
+        lowered = _lower(devices, row, op, [op.inputs()], "bfloat16")
+        if "cusolver" not in lowered.as_text():  # whose kernels do not come with the compiler
+            lowered.compile()

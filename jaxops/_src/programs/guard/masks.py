@@ -57,8 +57,12 @@ def any_along(mask: Mask, axes: Iterable[int]) -> Mask:
     """Whether any flag along the axes is set. They keep a length of 1."""
     if is_uniform(mask):
         return mask
-    # XLA:CPU finds the largest byte several times as fast as it runs `any`.
-    return jnp.asarray(mask, jnp.uint8).max(tuple(axes), keepdims=True, initial=0) > 0
+    along = tuple(axes)
+    return lax.platform_dependent(
+        # XLA:CPU finds the largest byte several times as fast as it runs `any`.
+        cpu=lambda: jnp.asarray(mask, jnp.uint8).max(along, keepdims=True, initial=0) > 0,
+        default=lambda: jnp.any(mask, along, keepdims=True),
+    )
 
 
 def moved(mask: Mask, places: dict[int, int], x: Array) -> Mask:
