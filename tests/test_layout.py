@@ -1,4 +1,4 @@
-"""Imports point down, and one module holds all that depends on the platform."""
+"""Imports point down, and the modules named `platform` hold all that depends on it."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,7 @@ def test_imports_point_down():
         assert imported <= set(LAYERS[: height + 1]), layer
 
 
-def test_one_module_knows_the_platform():
+def test_only_its_modules_know_the_platform():
     tuning = re.compile("platform_dependent|default_backend|lax.optimization_barrier")
-    assert [f.name for f in SOURCE.rglob("*.py") if tuning.search(f.read_text())] == ["platform.py"]
+    found = {f for f in SOURCE.rglob("*.py") if tuning.search(f.read_text())}
+    assert found == {SOURCE / "core/platform.py", SOURCE / "numerics/platform.py"}

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.core.platform import any_flag
 from jaxops._src.core.sharding import is_split, layout
 from jaxops._src.programs.guard import primitives
 from jaxops._src.programs.jaxprs import evaluate
@@ -55,14 +56,7 @@ def full(mask: Mask, x: Any) -> Array:
 
 def any_along(mask: Mask, axes: Iterable[int]) -> Mask:
     """Whether any flag along the axes is set. They keep a length of 1."""
-    if is_uniform(mask):
-        return mask
-    along = tuple(axes)
-    return lax.platform_dependent(
-        # XLA:CPU finds the largest byte several times as fast as it runs `any`.
-        cpu=lambda: jnp.asarray(mask, jnp.uint8).max(along, keepdims=True, initial=0) > 0,
-        default=lambda: jnp.any(mask, along, keepdims=True),
-    )
+    return mask if is_uniform(mask) else any_flag(jnp.asarray(mask), tuple(axes))
 
 
 def moved(mask: Mask, places: dict[int, int], x: Array) -> Mask:
