@@ -185,6 +185,7 @@ def test_a_function_that_treats_tokens_singly_passes(kind):
 
 
 @pytest.mark.parametrize("kind", ["indexing", "classes", "shapes", "loops", "algebra", "noise"])
+@pytest.mark.full
 def test_what_passes_has_the_results_of_all_logits(rng, kind):
     def fun(logits, labels):
         parts = jax.tree.leaves(SINGLY[kind](logits, labels))

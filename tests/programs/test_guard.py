@@ -289,6 +289,7 @@ def test_a_hessian_at_the_origin_and_a_third_derivative_at_an_optimum():
     close(jax.jacfwd(jax.hessian(fun))(0.0), 6.0)
 
 
+@pytest.mark.full
 def test_our_ops_in_forward_mode():
     fun = guard(lambda x: jaxops.sigmoid(_root(x)).sum())
     with pytest.raises(TypeError, match="custom_vjp"):
