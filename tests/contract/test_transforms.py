@@ -40,6 +40,14 @@ def _mappings():
             yield pytest.param(op, mapped, id=f"{op.id}-{label}")
 
 
+def _with_gradients(op, fun, given, g):
+    y, vjp = jax.vjp(lambda floats: fun({**given, **floats}), {k: given[k] for k in op.args})
+    return y, vjp(g)[0]
+
+
+_one_lane = jax.jit(_with_gradients, static_argnums=(0, 1))  # compiled once for all mappings
+
+
 @pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
 def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
     lanes = _lanes(op)
@@ -47,17 +55,13 @@ def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
     in_axes = {k: 0 if k in mapped else None for k in given}
     g = np.float32(np.random.default_rng(1).normal(size=(2, *shape(op.out))))
 
-    def with_gradients(fun, given, g):
-        y, vjp = jax.vjp(lambda floats: fun({**given, **floats}), {k: given[k] for k in op.args})
-        return y, vjp(g)[0]
-
-    one = jax.jit(partial(with_gradients, op))
-    loop = [one({k: x[i] if k in mapped else x for k, x in given.items()}, g[i]) for i in (0, 1)]
+    each = ({k: x[i] if k in mapped else x for k, x in given.items()} for i in (0, 1))
+    loop = map(partial(_one_lane, op, op), each, g)
     y, grads = jax.tree.map(lambda *x: np.stack(x), *loop)
     summed = {k: x if k in mapped else x.sum(0) for k, x in grads.items()}
 
-    vmap_of_grad = jax.vmap(partial(with_gradients, op), (in_axes, 0))
-    grad_of_vmap = partial(with_gradients, jax.vmap(op, (in_axes,)))
+    vmap_of_grad = jax.vmap(partial(_with_gradients, op, op), (in_axes, 0))
+    grad_of_vmap = partial(_with_gradients, op, jax.vmap(op, (in_axes,)))
     found = jax.jit(lambda *args: (vmap_of_grad(*args), grad_of_vmap(*args)))(given, g)
     close(found, ((y, grads), (y, summed)), *LOOSE)
 

@@ -82,6 +82,13 @@ def _weights(outputs: Sequence[Node], rng: np.random.Generator) -> Direction:
     return found
 
 
+def _differs_on_purpose(place: Place) -> bool:
+    """A gamma draw has the derivative of its distribution, and a teacher gets no gradient."""
+    scopes = (str(each.eqn.source_info.name_stack) for each in place.outwards())
+    name = place.eqn.primitive.name
+    return name == "random_gamma" or any("jaxops.linear_distillation_loss" in x for x in scopes)
+
+
 def _excusing(call: Call, tape: Tape, run: _Run, along: Direction, shares: _Shares) -> _Run:
     """A rule may supply the derivative of what is held, as a solver's does for its factors."""
     accused = {
@@ -90,8 +97,7 @@ def _excusing(call: Call, tape: Tape, run: _Run, along: Direction, shares: _Shar
         if step.place.eqn.primitive.name in RULES and any(x.is_held for x in step.operands)
         if share.verdict != Verdict.RIGHT
     }
-    # This derivative is that of the distribution, and not of the single draw.
-    excused = {_path(step) for step, _ in shares if step.place.eqn.primitive.name == "random_gamma"}
+    excused = {_path(step) for step, _ in shares if _differs_on_purpose(step.place)}
     rng = np.random.default_rng(0)
     for step in _run(call, tape, along, run.step_size, holds=False).steps if accused else ():
         if _path(step) in accused:

@@ -173,7 +173,9 @@ def test_traced_integers_and_keys(rng):
 
 
 @pytest.mark.full
-def test_a_function_is_traced_anew_and_not_kept():
+def test_a_function_is_traced_anew_and_not_kept(request):
+    gc.freeze()  # or each look for leaks would walk all that earlier tests have left
+    request.addfinalizer(gc.unfreeze)
     settings = {"factor": 1.0}
 
     def fun(logits):

@@ -184,7 +184,7 @@ def linear_distillation_loss(
     results, _ = chunked(
         op,
         _Distillation(student_first=divergence_name == "reverse_kl"),
-        Operands(student, settings, lax.stop_gradient(teacher)),
+        Operands(student, settings, teacher),
         where=check.mask(op, where, student.hidden.shape[:-1]),
         weights=weights,
         reduction=reduction,
