@@ -81,7 +81,7 @@ def plain_forms():
     """Runs the forms that accelerators get, in place of those that are tuned for the CPU."""
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+        patch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
         yield
     jax.clear_caches()
 

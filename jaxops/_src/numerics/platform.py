@@ -80,6 +80,11 @@ def fewest_passes(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
     return _choose(cpu=cpu, plain=plain)
 
 
+def if_fused(broadcast: Callable[[], T], loop: Callable[[], T]) -> T:
+    """One of two forms of a sum. XLA:GPU takes that of a huge broadcast without storing it."""
+    return lax.platform_dependent(cpu=loop, tpu=loop, default=broadcast)
+
+
 def tuned(fun: Callable[[Any], T], cpu: Any, plain: Any) -> T:
     """`fun` of the CPU's settings, or of everyone else's."""
     return fun(plain) if cpu == plain else _choose(cpu=partial(fun, cpu), plain=partial(fun, plain))

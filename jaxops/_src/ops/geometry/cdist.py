@@ -16,6 +16,7 @@ from jaxops._src.core.dtypes import float_type, wide_type
 from jaxops._src.core.lanes import lanes_share, max_over_lanes
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.ops.geometry import pairs_exact, pairs_gram
 from jaxops._src.ops.geometry.directions import normalize
@@ -98,13 +99,17 @@ def _distances(a: Array, b: Array, metric: str, same: bool) -> Array:
     def exact() -> Array:
         if metric == "euclidean":
             return pairs_exact.euclidean(a, b)
-        return pairs_exact.sum_over_features(jnp.abs if metric == "cityblock" else jnp.square, a, b)
+        return pairs_exact.sum_over_features(jnp.square, a, b)
 
-    if metric == "cityblock" or 0 in (*a.shape, *b.shape):
+    if metric == "cityblock":
+        return pairs_exact.cityblock(a, b)
+    if 0 in (*a.shape, *b.shape):
         return exact()
     squares, step, right = pairs_gram.squared_distances(a, b)
-    if same:  # the result is exactly symmetric
-        squares, right = (squares + squares.mT) / 2, right & right.mT
+    if same:  # the result is exactly symmetric, in one transposition that no other pass repeats
+        squares = platform.reread(jnp.where(right, squares / 2, -jnp.inf))
+        squares = platform.reread(squares + squares.mT)
+        right = squares > -jnp.inf
     close = ~(right | _diagonal(right, same))
 
     def bulk() -> Array:
@@ -138,7 +143,7 @@ def _cdist_backward(
     a, b = _points(a, b)
     g = g.astype(a.dtype)
     if metric == "cityblock" or 0 in (*a.shape, *b.shape):
-        return pairs_exact.sum_over_pairs(lambda d: chain(g, jnp.sign(d)), a, b)
+        return pairs_exact.cityblock_backward(g, a, b)
 
     y = _distances(a, b, metric, same) if y is None else y
     apart = pairs_gram.apart(y if metric == "euclidean" else safe_sqrt(y), a, b)
@@ -230,8 +235,9 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     over the features that is several times slower. A pair is too close if its distance is below a
     share of the points' distance from their mean: about 5% with 16 features, 25% with 512, and 50%
     with 8192.
-    `"cityblock"` always takes that loop. Under `vmap`, all lanes take the slowest lane's way, and
-    each forms its own gradient of a set that they share. Batch axes avoid that.
+    `"cityblock"` always takes that loop, except on a GPU, whose compiler sums the differences
+    without storing them. Under `vmap`, all lanes take the slowest lane's way, and each forms its
+    own gradient of a set that they share. Batch axes avoid that.
 
     Second derivatives need no N × M × D array either, but four to seven times the memory of the
     gradient: 125 MiB instead of 30, for two sets of 1024 points with 512 features.

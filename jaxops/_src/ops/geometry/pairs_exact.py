@@ -1,4 +1,4 @@
-"""All pairs of two sets of points from their differences, in a loop over the features."""
+"""All pairs of two sets of points from their differences, mostly in a loop over the features."""
 
 import functools
 import math
@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._src.core.rule import chain
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_sqrt
 from jaxops._src.numerics.lengths import power_of_two
 
@@ -80,3 +82,25 @@ def sum_over_pairs(pull: Callable[[Array], Array], a: Array, b: Array) -> tuple[
 
     da, db = lax.map(feature, (_columns(a), _columns(b)))
     return jnp.moveaxis(da, 0, -1), jnp.moveaxis(db, 0, -1)
+
+
+def _differences(a: Array, b: Array) -> Array:
+    return a[..., :, None, :] - b[..., None, :, :]
+
+
+def cityblock(a: Array, b: Array) -> Array:
+    """`Σ abs(a - b)` for each pair."""
+    return platform.if_fused(
+        lambda: jnp.abs(_differences(a, b)).sum(-1), lambda: sum_over_features(jnp.abs, a, b)
+    )
+
+
+def cityblock_backward(g: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The cotangents of the arguments of `cityblock`."""
+
+    @_recomputed
+    def at_once() -> tuple[Array, Array]:
+        forces = chain(g[..., None], jnp.sign(_differences(a, b)))
+        return forces.sum(-2), -forces.sum(-3)
+
+    return platform.if_fused(at_once, lambda: sum_over_pairs(lambda d: chain(g, jnp.sign(d)), a, b))
