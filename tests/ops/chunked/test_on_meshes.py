@@ -13,10 +13,16 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.chunked import stock_linear_loss
 from benchmarks.hlo_cost import cost
-from jaxops import linear_cross_entropy, linear_distillation_loss, linear_token_stats
+from jaxops import (
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_loss,
+    linear_token_stats,
+    softmax_contrastive_loss,
+)
 from jaxops._src.ops.chunked.likelihood import Likelihood
 from tests.helpers import close, mesh, nan, normal, pull, run
-from tests.table import head_cross_entropy
+from tests.table import clip_loss, head_cross_entropy
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
@@ -273,11 +279,75 @@ def test_the_other_losses_take_the_sharding_of_their_logits(batch, name):
     close(_run(partial(fun, logits_sharding=split), batch)[0], _run(fun, batch)[0], *LOOSE)
 
 
-def test_axes_that_do_not_divide_are_left_out(batch):
-    odd = [batch[0][:15], batch[1][:, :27], batch[2][:27], batch[3][:15] % 27]
-    with jax.set_mesh(mesh(data=2, model=2)):
-        found = _run(partial(_ours, logits_sharding=P("data", "model")), odd)[0]
-    close(found, _run(_stock, odd)[0], *LOOSE)
+def _odd(batch):
+    return [batch[0][:15], batch[1][:, :27], batch[2][:27], batch[3][:15] % 27]
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize(("kind", "reduction"), [("Auto", "none"), ("Explicit", "mean")])
+def test_axes_that_do_not_divide_are_padded(batch, kind, reduction):
+    ours = partial(_ours, reduction=reduction, logits_sharding=P("data", "model"))
+    with jax.set_mesh(mesh(kind, data=2, model=2)):
+        found = _run(ours, _odd(batch))[0]
+    stock = _stock if reduction == "none" else lambda *args: _stock(*args).mean()
+    close(found, _run(stock, _odd(batch))[0], *LOOSE)
+
+
+@pytest.mark.parametrize("name", ["statistics", "distillation"])
+def test_the_other_losses_are_padded_too(batch, name):
+    fun = partial(_other_loss, name)
+    split = NamedSharding(mesh(data=2, model=2), P("data", "model"))
+    found = _run(partial(fun, logits_sharding=split), _odd(batch))[0]
+    close(found, _run(fun, _odd(batch))[0], *LOOSE)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_an_odd_number_of_pairs(rng, symmetric):
+    def stock(a, b):
+        return clip_loss(a, b, 2) if symmetric else head_cross_entropy(2 * a, b.T, np.arange(7))
+
+    pairs = normal(rng, 7, 3), normal(rng, 7, 3)
+    with jax.set_mesh(mesh(data=4)):
+        found = run(partial(softmax_contrastive_loss, scale=2, symmetric=symmetric), *pairs)
+    close(found, run(stock, *pairs), *LOOSE)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_function_never_sees_a_padded_token(rng, kind):
+    hidden, kernel, gains = normal(rng, 6, 3), normal(rng, 3, 8), 1 + normal(rng, 6) ** 2
+    keys = jax.random.split(jax.random.key(0), 6)
+
+    def fun(logits, gains, keys):
+        noise = jax.vmap(jax.random.uniform)(keys)
+        return jax.nn.logsumexp(logits, 1) * noise / gains
+
+    def ours(hidden, kernel, gains):
+        return linear_loss(fun, hidden, kernel, gains, keys, logits_sharding=P("data", "model"))
+
+    devices = mesh(kind, data=2, model=2)
+    with jax.set_mesh(devices):
+        found = run(ours, *_placed(devices, (P("data"), P(), P("data")), hidden, kernel, gains))
+    close(found, run(lambda x, w, gains: fun(x @ w, gains, keys), hidden, kernel, gains), *LOOSE)
+
+
+def test_shifted_positions_stay_on_their_devices():
+    devices = mesh(data=4)
+    shapes = [
+        ((1, 4096, 256), "f4", P(None, "data")),
+        ((256, 1024), "f4", P()),
+        ((1, 4096), "i4", P(None, "data")),
+    ]
+    args = [jax.ShapeDtypeStruct(*x[:2], sharding=NamedSharding(devices, x[2])) for x in shapes]
+
+    def sent(fun):
+        step = jax.value_and_grad(lambda x, w, labels: fun(x[:, :-1], w, labels[:, 1:]), (0, 1))
+        shardings = NamedSharding(devices, P()), (args[0].sharding, args[1].sharding)
+        text = jax.jit(step, out_shardings=shardings).lower(*args).compile().as_text()
+        return cost(text, "gpu").bytes_sent
+
+    ours = sent(partial(linear_cross_entropy, reduction="mean"))
+    assert 0 < ours <= 1.01 * sent(lambda *args: stock_linear_loss(*args).mean())
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

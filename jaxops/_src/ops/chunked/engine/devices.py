@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import is_static, masked
+from jaxops._src.core.dtypes import is_key
 from jaxops._src.core.lanes import count_lanes
 from jaxops._src.core.sharding import AxisName, auto_partitioned, layout, vary_together
 from jaxops._src.numerics.guarded import safe_div
@@ -112,6 +113,30 @@ class Layout(NamedTuple):
         """All that split the tokens."""
         return sum(self.tokens, ())
 
+    def rounded_up(self, names: _Names, length: int) -> int:
+        """The length of an axis, once it is padded for these names to split it evenly."""
+        return length + -length % math.prod(self.mesh.shape[name] for name in names)
+
+
+def resized(tree: Tree, lengths: dict[int, int]) -> Tree:
+    """The arrays, with the ends of some axes cut off or filled with zeros."""
+
+    def resize(x: Array) -> Array:
+        changes = [(0, lengths.get(i, n) - n, 0) for i, n in enumerate(x.shape)]
+        if all(change == 0 for _, change, _ in changes):
+            return x
+        if is_key(x):
+            data = resize(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        sizes = jax.typeof(x).sharding.mesh.shape
+        splits = [
+            entry if lengths.get(i, 0) % math.prod(sizes[k] for k in _names(entry)) == 0 else None
+            for i, entry in enumerate(layout(x))
+        ]
+        return auto_partitioned(lambda x: lax.pad(x, jnp.zeros((), x.dtype), changes), [x], splits)
+
+    return jax.tree.map(resize, tree)
+
 
 def _mesh(op: str, arrays: Sequence[object], given: LogitsSharding) -> Mesh | AbstractMesh | None:
     # A `jit` gets no devices from an array that it closes over, unless a `shard_map` names them.
@@ -161,18 +186,38 @@ def _given_axes(
     return axes + [()] * (rank - len(axes))
 
 
-def _dividing(mesh: Mesh | AbstractMesh, names: Iterable[Hashable], length: int) -> _Names:
-    """Those of the names, each once, that split an axis, and together split it evenly."""
-    taken: _Names = ()
-    for name in dict.fromkeys(names):
-        parts = math.prod(mesh.shape[each] for each in (*taken, name))
-        if mesh.shape[name] > 1 and length % parts == 0 and not (is_static(length) and length == 0):
-            taken += (name,)
-    return taken
+def _share_out(
+    mesh: Mesh | AbstractMesh,
+    wishes: Sequence[_Names],
+    lengths: Sequence[int],
+    *,
+    pads: bool = True,
+) -> list[_Names]:
+    """The names that split each axis. One that several wish for goes where it pads the least."""
+    taken: list[_Names] = [()] * len(wishes)
+
+    def padding(name: Hashable, i: int) -> float:
+        length, parts = lengths[i], math.prod(mesh.shape[each] for each in (*taken[i], name))
+        if name not in wishes[i] or mesh.shape[name] == 1 or (is_static(length) and length < parts):
+            return math.inf
+        if length % parts == 0:
+            return 0
+        return -length % parts / length if pads and is_static(length) else math.inf
+
+    for name in dict.fromkeys(sum(wishes, ())):
+        least, best = min((padding(name, i), i) for i in range(len(wishes)))
+        if least < math.inf:
+            taken[best] += (name,)
+    return [tuple(sorted(names, key=wish.index)) for names, wish in zip(taken, wishes, strict=True)]
 
 
 def find_layout(
-    op: str, operands: Operands[Params], others: object, given: LogitsSharding, traits: Traits
+    op: str,
+    operands: Operands[Params],
+    others: object,
+    given: LogitsSharding,
+    traits: Traits,
+    axis: ClassAxis,
 ) -> Layout | None:
     """How the logits are split, or `None` if the call is to run as on one device.
 
@@ -196,12 +241,12 @@ def find_layout(
     if traits.reads_rows:  # every device takes all classes, and so may take fewer tokens
         tokens, classes = [*tokens[:-1], *(names + classes for names in tokens[-1:])], ()
         tokens = [tuple(x for x in names if x not in traits.closure_axes) for names in tokens]
-    used: list[_Names] = []
-    for names, length in zip(tokens, hidden.shape, strict=False):
-        used.append(_dividing(mesh, (x for x in names if x not in sum(used, ())), length))
+    used = _share_out(mesh, tokens, hidden.shape)
     if traits.reads_columns:  # every device takes all tokens, and some of the classes
         used, classes = [()] * len(used), sum(used, ()) + classes
-    classes = _dividing(mesh, (x for x in classes if x not in sum(used, ())), operands.width)
+    free = tuple(x for x in classes if x not in sum(used, ()))
+    # Padding a slice of the vocabulary would shift the classes of the next.
+    (classes,) = _share_out(mesh, [free], [operands.width], pads=not axis.names)
     return (
         Layout(mesh, tuple(used), classes) if any(used) or classes or mesh.explicit_axes else None
     )
@@ -274,20 +319,6 @@ def on_each_device(
         total, results = fun(operands, by_token, ClassAxis(split.classes))
         return (lax.psum(total, tokens) if tokens and total is not None else total), results
 
-    def narrowed(head: Head) -> Head:
-        """Heads of two widths would be split at different classes."""
-        return head._replace(
-            kernel=first_columns(head.kernel), bias=jax.tree.map(first_columns, head.bias)
-        )
-
-    def first_columns(x: Array, width: int = operands.width) -> Array:
-        if x.shape[-1] == width:
-            return x
-        return auto_partitioned(
-            lambda x: x[..., :width], [x], [*layout(x)[:-1], explicit(split.classes) or None]
-        )
-
-    operands = operands.map_heads(narrowed) if split.classes else operands
     operand_specs = operands.map_heads(head_specs)._replace(
         params=specs(operands.params),
         per_token=specs(operands.per_token, *split.tokens),

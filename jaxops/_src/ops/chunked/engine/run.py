@@ -26,6 +26,7 @@ from jaxops._src.ops.chunked.engine.devices import (
     LogitsSharding,
     find_layout,
     on_each_device,
+    resized,
 )
 from jaxops._src.ops.chunked.engine.loss import (
     ChunkLoss,
@@ -148,6 +149,28 @@ def _with_full_bias(head: Head) -> Head:
     return head._replace(bias=jnp.broadcast_to(head.bias, head.kernel.shape[1:]))
 
 
+def _evenly_split(
+    split: Layout, operands: Operands[Params], tokens: _Tokens, options: Options[Params, Summary]
+) -> tuple[Operands[Params], _Tokens, Options[Params, Summary]]:
+    """With masked tokens and unused classes added, until the devices have equal shares."""
+    shape = tokens.labels.shape
+    lengths = dict(enumerate(map(split.rounded_up, split.tokens, shape)))
+    if tokens.where is None and any(n != shape[i] for i, n in lengths.items()):
+        tokens = tokens._replace(where=jnp.ones_like(tokens.labels, bool))
+        options = replace(options, skips=False)
+    operands = operands.map_heads(lambda head: head._replace(hidden=resized(head.hidden, lengths)))
+    operands = operands._replace(per_token=resized(operands.per_token, lengths))
+
+    if split.classes:  # two heads of different widths would be split at different classes
+        width = split.rounded_up(split.classes, operands.width)
+        if width != operands.width:
+            options = replace(options, num_classes=options.num_classes or operands.width)
+        operands = operands.map_heads(
+            lambda x: Head(x.hidden, resized(x.kernel, {1: width}), resized(x.bias, {0: width}))
+        )._replace(per_class=resized(operands.per_class, {0: width}))
+    return operands, resized(tokens, lengths), options
+
+
 def _run(
     operands: Operands[Params],
     weights: Array | None,
@@ -175,12 +198,14 @@ def _run(
     if split is None:
         total, (results, aux) = _on_one_device(operands, tokens, options)
     else:
+        operands, tokens, options = _evenly_split(split, operands, tokens, options)
 
         def local(operands: Operands[Params], tokens: _Tokens, axis: ClassAxis) -> _OfDevice:
             both = ClassAxis(options.axis.names + axis.names)
             return _on_one_device(operands, tokens, replace(options, axis=both))
 
-        total, (results, aux) = on_each_device(local, split, operands, tokens, options.loss.traits)
+        total, by_token = on_each_device(local, split, operands, tokens, options.loss.traits)
+        results, aux = resized(by_token, dict(enumerate(shape)))
 
     if results is not None:
         losses = results.losses
@@ -235,5 +260,7 @@ def chunked(
         labels=labels,
         where=where,
         reduction=check_reduction(op, reduction),
-        split=find_layout(op, operands, (labels, where, weights), logits_sharding, loss.traits),
+        split=find_layout(
+            op, operands, (labels, where, weights), logits_sharding, loss.traits, axis
+        ),
     )
