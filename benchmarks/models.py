@@ -126,6 +126,7 @@ MODELS = [
     _decoder(),
     _tied("small, mean, tied", SMALL),
     _tied("large, mean, tied", LARGE),
+    _head("small, per token", SMALL, _EACH),
     _head("large, per token", LARGE, _EACH),
     _head("large, log_prob", LARGE, _surprise),
     _head("GPT-2, mean", Sizes(16_384, 1024, 50_257)),

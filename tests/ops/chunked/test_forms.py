@@ -78,13 +78,21 @@ def test_the_plan_is_that_of_the_manual(mark):
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 300, 1000])
 @pytest.mark.parametrize("learned", [BOTH, HIDDEN, NONE])
-def test_chunk_size_is_a_bound(chunk_size, learned):
-    for tokens, reduced, on in np.ndindex(3, 2, 2):
-        sizes = ((8, 1024, 16_384)[tokens], 4096, 50_257)
+def test_chunk_size_counts_tokens(chunk_size, learned):
+    for tokens, reduced, on in np.ndindex(4, 2, 2):
+        sizes = ((8, 1024, 16_384, 4_000_000)[tokens], 4096, 50_257)
         call = _call(sizes, learned, reduced=bool(reduced), chunk_size=chunk_size, lanes=4)
         found = plan.choose(call, (CPU, ACCELERATOR)[on])
-        assert min(found.tokens or sizes[0], found.classes or sizes[2]) <= chunk_size
+        height, width = found.tokens or sizes[0], found.classes or sizes[2]
+        assert height * width <= chunk_size * sizes[2]
+        assert width >= 256  # or the products would be slow
         assert found.form is not KEPT
+
+
+def test_distillation_for_each_of_many_tokens_takes_six_products():
+    heads = [jax.ShapeDtypeStruct(x, "float32") for x in ((16, 4), (4, 9), (16, 3), (3, 9))]
+    step = jax.grad(lambda *args: (jaxops.linear_distillation_loss(*args) ** 2).sum(), (0, 1))
+    assert jax.jit(step).lower(*heads).as_text().count("stablehlo.dot_general") == 6
 
 
 @pytest.fixture
@@ -430,9 +438,9 @@ def test_no_derivative_reads_the_padding(rng, op, reduction):
 
 @pytest.mark.full
 def test_unrolled_loops(rng, monkeypatch):
-    monkeypatch.setattr(
-        plan, "_is_worth_unrolling", lambda call, plan: not call.masked or plan.classes
-    )
+    monkeypatch.setattr(plan, "_is_worth_unrolling", lambda *_: True)
+    monkeypatch.setattr(plan, "_SMALL", 1)
+    monkeypatch.setattr(plan, "_FEWEST_CLASSES", 6)
     hidden, table, labels = normal(rng, 23, 4), normal(rng, 19, 4), rng.integers(19, size=23)
     for reduction, where in (("sum", None), ("none", labels > 5)):
 

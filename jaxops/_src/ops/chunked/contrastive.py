@@ -233,8 +233,8 @@ def softmax_contrastive_loss(
         where: A flag for each row of `b`. A pair that it excludes has no loss, and neither of its
             halves is a negative. So padding a batch changes nothing.
         reduction: `"none"`, `"sum"`, or `"mean"` over the pairs that are kept.
-        chunk_size: At most this many rows, or columns, in a chunk. It changes speed, memory and
-            rounding only.
+        chunk_size: A chunk has at most as many logits as this many rows. It changes speed, memory
+            and rounding only.
 
     See also:
         `sigmoid_contrastive_loss`, `normalize`
@@ -276,8 +276,8 @@ def sigmoid_contrastive_loss(
         groups: As in `softmax_contrastive_loss`.
         where: As in `softmax_contrastive_loss`.
         reduction: `"none"`, `"sum"`, or `"mean"` over the pairs that are kept.
-        chunk_size: At most this many rows, or columns, in a chunk. It changes speed, memory and
-            rounding only.
+        chunk_size: A chunk has at most as many logits as this many rows. It changes speed, memory
+            and rounding only.
 
     See also:
         `softmax_contrastive_loss`, `normalize`

@@ -67,9 +67,9 @@ def linear_cross_entropy(
             carry no gradient.
         num_classes: Only the first so many columns are classes. The others are padding: they may
             hold anything, and get no gradient. The kernel is not copied.
-        chunk_size: A bound on the logits that exist at once, on each device and in each lane of
-            a `vmap`: those of this many tokens, or of this many classes, whichever the loss walks
-            over. It changes speed, memory and rounding only.
+        chunk_size: At most the logits of this many tokens exist at once, on each device and in each
+            lane of a `vmap`. A chunk that has only some of the classes may have more tokens. It
+            changes speed, memory and rounding only.
         vocab_axis_name: An axis of `shard_map` over which `kernel` and `bias` are split into
             equal, contiguous slices of the vocabulary. Labels count over the whole of it.
         logits_sharding: How a mesh would split the logits, such as `P("data", None, "model")`.

@@ -120,14 +120,12 @@ def choose(call: Call, on: Platform) -> Plan:
         plan = Plan(_form_of_rows(call, narrow and static), _height_of_rows(call, on), None)
     elif not static or call.traits.reads_columns or call.in_backward:
         plan = _by_classes(call, on)
-    elif not any(learned):
-        # Over classes, each pass of the loss makes the logits anew.
-        whole_rows = call.traits.passes > 1 and call.reduced and many
-        plan = _by_tokens(Form.SUMMARY, call, on) if whole_rows else _by_classes(call, on)
     elif one_pass and learned.kernel and _may_keep(call):
         plan = _by_tokens(Form.KEPT, call, on)
-    elif (call.reduced and many) or (only_hidden and on.accelerator):
+    elif (any(learned) and call.reduced and many) or (only_hidden and on.accelerator):
         plan = _by_tokens(Form.GRADIENTS, call, on)
+    elif call.traits.passes > 1 and many:  # over classes, each pass would make the logits again
+        plan = _by_tokens(Form.SUMMARY, call, on)
     else:
         plan = _by_classes(call, on)
 
@@ -185,22 +183,30 @@ def _by_tokens(form: Form, call: Call, on: Platform) -> Plan:
 
 
 def _by_classes(call: Call, on: Platform) -> Plan:
-    """Whole columns, unless a mask lets chunks of tokens be skipped."""
+    """Whole columns, unless `chunk_size` bounds them or a mask lets chunks of tokens be skipped."""
+    limit, whole = call.chunk_size, call.traits.reads_columns
     if not is_static(call.tokens, call.classes):
-        return Plan(Form.SUMMARY, None, _even_size(call.classes, call.chunk_size or 1024))
+        if whole or not limit:
+            return Plan(Form.SUMMARY, None, _even_size(call.classes, limit or 1024))
+        return Plan(
+            Form.SUMMARY, jax.core.min_dim(call.tokens, limit), _even_size(call.classes, 1024)
+        )
     tokens = call.tokens * call.lanes
-    if not call.chunk_size and 32 * tokens < call.features * call.kernel_itemsize:
+    if not limit and 32 * tokens < call.features * call.kernel_itemsize:
         return Plan(Form.SUMMARY, None, None)  # all logits are less than an eighth of the kernel
     height = None
-    if call.masked and not call.traits.reads_columns:
+    if call.masked and not whole:
         rows = max(on.tokens, _SMALL // call.classes)
-        height = _even_size(call.tokens, min(rows, call.chunk_size or rows))
-    rows = height * call.lanes if height else tokens
+        height = _even_size(call.tokens, min(rows, limit or rows))
+    elif limit and not whole:  # a tile has a part of the classes, and so room for more tokens
+        height = _even_size(call.tokens, limit * on.class_parts)
+    rows = max(1, height or call.tokens)
     width = min(
-        on.logits // max(1, rows * call.traits.summaries), -(-call.classes // on.class_parts)
+        on.logits // (rows * call.lanes * call.traits.summaries), -(-call.classes // on.class_parts)
     )
     width = max(width, _FEWEST_CLASSES, _SMALL // max(1, tokens, call.features))
-    return Plan(Form.SUMMARY, height, _even_size(call.classes, call.chunk_size or width))
+    width = min(width, max(1, limit * call.classes // rows)) if limit else width
+    return Plan(Form.SUMMARY, height, _even_size(call.classes, width))
 
 
 def _even_size(total: int, limit: int) -> int | None:

@@ -244,7 +244,9 @@ def _backward(
 
     # The forward pass prepared for the losses alone, and for the gradients that it was told of.
     prepared = foreseen and not jax.tree.leaves(g.others)
-    plans = inputs.plans(wanted, in_backward=not prepared)
+    afresh = inputs.plans(wanted, in_backward=True)
+    pairs = zip(inputs.plans(wanted) if prepared else afresh, afresh, strict=True)
+    plans = [new if old.form is Form.SUMMARY else old for old, new in pairs]
     head, dparams, drows = platform.tuned(finished, *plans)
     if head.hidden is not None and hidden.dtype != head.hidden.dtype:
         head = head._replace(hidden=options.axis.balance(head.hidden, kernel))
