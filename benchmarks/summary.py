@@ -14,6 +14,7 @@ MEASURED = (
 )
 ESTIMATED = (
     "head[small, mean]",
+    "head[small, per token]",
     "head[small, frozen, mean]",
     "head[8 cards, FSDP, auto]",
     "head[small, mean, vmap]",
