@@ -34,6 +34,11 @@ class Place(NamedTuple):
             eqn, jaxpr, self, None, backward and not recomputed, backward or self.transposed
         )
 
+    @property
+    def scopes(self) -> str:
+        """The names of the scopes and transforms around it, the outermost first."""
+        return " ".join(str(each.eqn.source_info.name_stack) for each in [*self.outwards()][::-1])
+
     def outwards(self) -> Iterator["Place"]:
         """This place, and those around it."""
         if self.outer is not None:
@@ -56,8 +61,7 @@ def inner_function(place: Place) -> str | None:
             name = frame.function_name.rpartition(".")[2]
         elif name and frame.file_name.startswith(OURS[0]) and frame.function_name == "vjp":
             found, name = [*found, name], None
-    scopes = " ".join(str(each.eqn.source_info.name_stack) for each in [*place.outwards()][::-1])
-    before, transposed, _ = scopes.partition("transpose(")
+    before, transposed, _ = place.scopes.partition("transpose(")
     return found[0] if len(found) > 1 or (found and transposed and "jvp(" in before) else None
 
 
@@ -130,7 +134,6 @@ def source_of(place: Place, fallback: tuple[str, int]) -> Source:
     entered = [_entered([frame for k, frame in lines if k == i]) for i in range(len(inside))]
     differentiated = _differentiated(places)
     called = [*itertools.chain(*entered), *(_name(each.eqn) for each in inside[1:]), differentiated]
-    scopes = " ".join(str(each.eqn.source_info.name_stack) for each in places[::-1])
-    op = next(iter(re.findall(r"jaxops\.[\w.]+", scopes)), None)
+    op = next(iter(re.findall(r"jaxops\.[\w.]+", place.scopes)), None)
     function = op or _function(inside[-1], entered[-1], differentiated)
     return Source(*where, iterations, frozenset(x.lstrip("_") for x in called), function, op)

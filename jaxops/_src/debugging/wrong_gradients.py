@@ -84,9 +84,8 @@ def _weights(outputs: Sequence[Node], rng: np.random.Generator) -> Direction:
 
 def _differs_on_purpose(place: Place) -> bool:
     """A gamma draw has the derivative of its distribution, and a teacher gets no gradient."""
-    scopes = (str(each.eqn.source_info.name_stack) for each in place.outwards())
-    name = place.eqn.primitive.name
-    return name == "random_gamma" or any("jaxops.linear_distillation_loss" in x for x in scopes)
+    is_gamma = place.eqn.primitive.name == "random_gamma"
+    return is_gamma or "jaxops.linear_distillation_loss" in place.scopes
 
 
 def _excusing(call: Call, tape: Tape, run: _Run, along: Direction, shares: _Shares) -> _Run:

@@ -30,6 +30,11 @@ def _names(entry: object) -> _Names:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
+def _parts(mesh: Mesh | AbstractMesh, names: _Names) -> int:
+    """Into how many parts these axes of the mesh split an axis of an array."""
+    return math.prod(mesh.shape[name] for name in names)
+
+
 class ClassAxis(NamedTuple):
     """The named axes along which devices hold equal, consecutive slices of the classes."""
 
@@ -115,7 +120,7 @@ class Layout(NamedTuple):
 
     def rounded_up(self, names: _Names, length: int) -> int:
         """The length of an axis, once it is padded for these names to split it evenly."""
-        return length + -length % math.prod(self.mesh.shape[name] for name in names)
+        return length + -length % _parts(self.mesh, names)
 
 
 def resized(tree: Tree, lengths: dict[int, int]) -> Tree:
@@ -128,9 +133,9 @@ def resized(tree: Tree, lengths: dict[int, int]) -> Tree:
         if is_key(x):
             data = resize(jax.random.key_data(x))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        sizes = jax.typeof(x).sharding.mesh.shape
+        mesh = jax.typeof(x).sharding.mesh
         splits = [
-            entry if lengths.get(i, 0) % math.prod(sizes[k] for k in _names(entry)) == 0 else None
+            entry if lengths.get(i, 0) % _parts(mesh, _names(entry)) == 0 else None
             for i, entry in enumerate(layout(x))
         ]
         return auto_partitioned(lambda x: lax.pad(x, jnp.zeros((), x.dtype), changes), [x], splits)
@@ -197,7 +202,7 @@ def _share_out(
     taken: list[_Names] = [()] * len(wishes)
 
     def padding(name: Hashable, i: int) -> float:
-        length, parts = lengths[i], math.prod(mesh.shape[each] for each in (*taken[i], name))
+        length, parts = lengths[i], _parts(mesh, (*taken[i], name))
         if name not in wishes[i] or mesh.shape[name] == 1 or (is_static(length) and length < parts):
             return math.inf
         if length % parts == 0:
