@@ -157,3 +157,11 @@ def test_the_cure_works(case):
     assert case.cure.format("energy") in find_nan(case.program, case.x).cure
     assert find_nan(case.cured, case.x) is None
     close(jax.jit(case.cured)(case.x), case.expected)
+
+
+def test_a_tanh_that_has_only_just_rounded_to_one(request):
+    """Without optimisations, JAX 0.10 rounds `tanh(11)` otherwise alone than in a program."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    request.addfinalizer(lambda: jax.config.update("jax_disable_most_optimizations", True))
+    jax.clear_caches()
+    assert find_nan(lambda x: jnp.log(1 - jnp.tanh(x) ** 2), 11.0).cure == CANCELLATIONS["tanh"]
