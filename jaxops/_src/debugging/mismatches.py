@@ -144,7 +144,7 @@ def pull_back(
         ]
         for x, g in given:
             cotangents[x] = cotangents[x] + g if x in cotangents else g
-            if not np.isfinite(g).all():
+            if not np.isfinite(np.asarray(g)).all():
                 spoiled_by[x] = next((spoiled_by[y] for y in step.results if y in spoiled_by), step)
         results = change([(step.results[i], g) for i, g in used.items()], step_size)
         operands = change(given, step_size)
