@@ -1,4 +1,4 @@
-"""The contract holds in the forms that a chunked loss takes by default on a GPU or TPU.
+"""The contract holds in the forms that a chunked loss mostly takes on a GPU or TPU.
 
 Those need bfloat16 and the default matmul precision: one pass, kept slopes and narrow products.
 """
@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks.race import relative_error
-from jaxops._src.ops.chunked.engine import plan, rule
+from jaxops._src.ops.chunked.engine import plan
 from jaxops._src.ops.chunked.engine.plan import Form
 from tests.contract import test_values
 from tests.helpers import close, equal, f64, inf, mesh, nan, pull, run, run_in_float64
@@ -66,15 +66,14 @@ def _each(condition=lambda op: True):
 class TestAcceleratorForms:
     @_each()
     def test_the_form_is_reached_and_accurate(self, op, monkeypatch):
-        plans = set()
+        plans, choose = set(), plan.choose
 
-        def choose(call, on):
-            found = plan.choose(call, on)
-            if on.accelerator and found.narrow:
-                plans.add((found.form, found.one_pass))
-            return found
+        def noted(call):
+            if call.narrow:
+                plans.add((choose(call).form, call.loss.scales_rows))
+            return choose(call)
 
-        monkeypatch.setattr(rule, "choose", choose)
+        monkeypatch.setattr(plan, "choose", noted)
         _assert_accurate(run(op, _inputs(op)), run_in_float64(op.stock, _inputs(op)))
         assert PLANS[op.id] in plans
 

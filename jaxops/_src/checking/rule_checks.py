@@ -58,7 +58,9 @@ def _uneven(models: Arrays, seed: int) -> Arrays:
 
 def _pull(fun: Callable[[Arrays], Arrays], args: Arrays, g: Arrays) -> tuple[Arrays, Arrays]:
     y, vjp = jax.vjp(fun, args)
-    return y, vjp([jnp.asarray(each, model.dtype) for each, model in zip(g, y, strict=True)])[0]
+    return y, vjp([jnp.asarray(each, template.dtype) for each, template in zip(g, y, strict=True)])[
+        0
+    ]
 
 
 def _compare(what: str, found: Any, expected: Any, rtol: float, noise: Any = 0.0) -> None:

@@ -41,9 +41,9 @@ def masked(x: Array, where: Array | None, fill: float = 0.0) -> Array:
     return x if where is None else jnp.where(with_rank(where, x.ndim), x, fill)
 
 
-def one_or_nan(valid: Array, model: Array) -> Array:
-    """1 where valid, and else NaN, in the dtype of `model`."""
-    flag = valid.astype(model.dtype)
+def one_or_nan(valid: Array, template: Array) -> Array:
+    """1 where valid, and else NaN, in the dtype of `template`."""
+    flag = valid.astype(template.dtype)
     return flag / flag  # a constant NaN would alarm `jax_debug_nans`
 
 

@@ -137,8 +137,8 @@ def differentiable(
         reads_all: Every part of `y` is computed from all inputs, which saves tying it to them.
         selective: The rule skips work that no one asked for, as `selective_vjp` describes. Both
             functions get `learned=`, a flag for each argument that is differentiated. Higher
-            derivatives may ask for others than `forward` was told, so `backward` gets
-            `foreseen=` too.
+            derivatives may ask for others, so `backward` also gets `prepared=`, which says
+            whether `forward` had the same flags.
         cached: Whether the op is jitted. One whose options are new in each call should not be.
         transposes: For a rule that may not be linear in `g`. It is called as `backward` is, after a
             flag for forward mode, and says whether it is. If not, second derivatives follow the
@@ -171,10 +171,10 @@ def differentiable(
             return mapped_with(inputs, y), saved
 
         def cotangents(
-            g: Any, saved: Any, inputs: Sequence[Any], live: Live, foreseen: bool = True
+            g: Any, saved: Any, inputs: Sequence[Any], live: Live, prepared: bool = True
         ) -> tuple[Array | None, ...]:
             def asked_for() -> list[Array | None]:  # a NaN in the others must raise no alarm
-                hints = {"learned": learned(live), "foreseen": foreseen}
+                hints = {"learned": learned(live), "prepared": prepared}
                 raw = call(backward, inputs, g[0] if has_aux else g, saved, **hints)
                 raw = structure.flatten_up_to((tuple(raw), no_gradients))
                 return [x if i in live else None for i, x in enumerate(raw)]
@@ -199,13 +199,13 @@ def _custom_derivatives(
     in_forward_mode = _forward_mode.value
 
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-    def follow_rule(told: Live, y: Any, saved: Any, inputs: Sequence[Any]) -> Any:
+    def follow_rule(live_in_forward: Live, y: Any, saved: Any, inputs: Sequence[Any]) -> Any:
         return y
 
     @functools.partial(follow_rule.defjvp, symbolic_zeros=True)
-    def _(told: Live, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def _(live_in_forward: Live, primals: Any, tangents: Any) -> tuple[Any, Any]:
         (y, saved, inputs), (dy, _, dinputs) = primals, tangents
-        result = keep_rules_in_jvp(lambda: follow_rule(told, *primals))
+        result = keep_rules_in_jvp(lambda: follow_rule(live_in_forward, *primals))
         if not linear(in_forward_mode, y, saved, inputs):
             return result, dy
         # Only live tangents: the infinite slope of a constant must not meet a zero.
@@ -213,7 +213,7 @@ def _custom_derivatives(
         live = [i for i in live if is_float(inputs[i])]
 
         def pull_back(g: Any) -> list[Array]:
-            found = cotangents(g, saved, inputs, tuple(live), tuple(live) == told)
+            found = cotangents(g, saved, inputs, tuple(live), tuple(live) == live_in_forward)
             return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in live]
 
         dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in live])[0]

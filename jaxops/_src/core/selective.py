@@ -27,10 +27,12 @@ _ABSENT = (0, 0, 0)
 
 
 def _packed(tree: Any) -> Any:
-    def pack(x: Array | None) -> Array:
-        return jnp.zeros(_ABSENT, bool) if x is None else checkpoint_name(x, SAVED)
-
-    return jax.tree.map(pack, tree, is_leaf=lambda x: x is None)
+    absent = jnp.zeros(_ABSENT, bool)
+    return jax.tree.map(
+        lambda x: absent if x is None else checkpoint_name(x, SAVED),
+        tree,
+        is_leaf=lambda x: x is None,
+    )
 
 
 def _unpacked(tree: Any) -> Any:
@@ -61,8 +63,9 @@ def _live(flags: Sequence[Array]) -> Live:
 
 def _unmarked(marked: Sequence[Any]) -> tuple[list[Any], list[Array]]:
     """The inputs of a forward rule, and a flag for each: whether it is differentiated."""
-    flags = (x is not None and x.perturbed and is_float(x.value) for x in marked)
-    return [x and x.value for x in marked], [jnp.zeros((0, int(flag)), bool) for flag in flags]
+    flags = [x is not None and x.perturbed and is_float(x.value) for x in marked]
+    empty = {flag: jnp.zeros((0, int(flag)), bool) for flag in sorted(set(flags))}
+    return [x and x.value for x in marked], [empty[flag] for flag in flags]
 
 
 def plain_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> Any:
@@ -120,3 +123,17 @@ def is_differentiated(x: Array) -> Any:
 
 
 is_differentiated.defjvp(lambda x, dx: (jnp.ones((), bool), np.zeros((), jax.dtypes.float0)))
+
+
+def is_seen_differentiated(*arrays: Any) -> bool:
+    """Whether one of the arrays is, as far as that is in sight. A `jit` or a loop hides it."""
+    calls: list[None] = []
+    probe = jax.custom_jvp(lambda *_: ())
+
+    @probe.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        calls.append(None)
+        return (), ()
+
+    probe(*(x for x in arrays if isinstance(x, jax.core.Tracer)))
+    return bool(calls)

@@ -35,16 +35,16 @@ def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
     return tuple(None if x is None else vary(x) for x in args)
 
 
-def vary_as(x: Array, model: Array) -> Array:
-    """Undoes `vary_together` for an array that was the model: all devices take the first's."""
-    names = tuple(sorted(varying(x) - varying(model), key=str))
+def vary_as(x: Array, template: Array) -> Array:
+    """Undoes `vary_together` for an array that was the template: all devices take the first's."""
+    names = tuple(sorted(varying(x) - varying(template), key=str))
     if not names:
         return x
     if is_key(x):
-        data = vary_as(jax.random.key_data(x), model)
+        data = vary_as(jax.random.key_data(x), template)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     x = lax.psum(jnp.where(lax.axis_index(names) == 0, x, jnp.zeros_like(x)), names).astype(x.dtype)
-    reduced = tuple(jax.typeof(model).manual_axis_type.reduced)
+    reduced = tuple(jax.typeof(template).manual_axis_type.reduced)
     return lax.pcast(x, reduced, to="reduced") if reduced else x
 
 
@@ -64,12 +64,12 @@ def is_unreduced(aval: Any) -> bool:
     return hasattr(aval, "sharding") and bool(aval.sharding.spec.unreduced)
 
 
-def shard_like(x: Array, model: Array) -> Array:
-    """`x` with the explicit sharding of `model`."""
-    if layout(x) == layout(model):
+def shard_like(x: Array, template: Array) -> Array:
+    """`x` with the explicit sharding of `template`."""
+    if layout(x) == layout(template):
         return x
-    mesh = jax.typeof(x if is_split(x) else model).sharding.mesh
-    return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*layout(model))))
+    mesh = jax.typeof(x if is_split(x) else template).sharding.mesh
+    return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*layout(template))))
 
 
 def gathered(x: Array) -> Array:

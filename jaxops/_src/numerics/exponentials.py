@@ -16,8 +16,9 @@ RULED_OUT = 1000.0
 
 def clamped_gap(x: Array, row_max: Array) -> Array:
     """`x - row_max`, with inf read as the largest number. That is enough for an exponential."""
-    ceiling = jnp.where(row_max == jnp.inf, finite(row_max), jnp.inf)
-    return jnp.minimum(x.astype(row_max.dtype), ceiling) - finite(row_max)
+    top = finite(row_max)
+    ceiling = lax.select(row_max == jnp.inf, top, lax.full_like(top, jnp.inf))
+    return jnp.minimum(x.astype(top.dtype), ceiling) - top
 
 
 def shifted(x: Array, row_max: Array) -> Array:

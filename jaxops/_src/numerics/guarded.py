@@ -23,4 +23,4 @@ def safe_sqrt(x: Array) -> Array:
 def finite(x: Array) -> Array:
     """`x` with ±inf read as the largest number of that sign."""
     largest = jnp.finfo(x.dtype).max
-    return jnp.clip(x, -largest, largest)
+    return jnp.minimum(jnp.maximum(x, -largest), largest)

@@ -90,7 +90,7 @@ def tuned(fun: Callable[[Any], T], cpu: Any, plain: Any) -> T:
     return fun(plain) if cpu == plain else _choose(cpu=partial(fun, cpu), plain=partial(fun, plain))
 
 
-def after(index: Array, earlier: Any) -> Array:
+def waiting_for(earlier: Any, index: Array) -> Array:
     """The same index, which the compiler cannot know before the earlier arrays are there.
 
     XLA:CPU would start all the steps of an unrolled loop at once, and hold their temporaries
@@ -100,13 +100,13 @@ def after(index: Array, earlier: Any) -> Array:
         if x.size and is_float(x):
             entry = x[(0,) * x.ndim]
             index += max_over_lanes(jnp.isnan(entry) & jnp.isinf(entry)).astype(index.dtype)
-    return index
+    return lax.optimization_barrier(index)  # or a write would read its own array, and copy it
 
 
-def in_turn(step: Callable[[T], T], carry: T, index: Array | int) -> T:
-    """`step(carry)`, in a branch that is always taken, so that it fuses with no other step.
+def in_a_branch(step: Callable[[T], T], carry: T, index: Array | int) -> T:
+    """`step(carry)`, of which no part fuses with another step or leaves the loop.
 
-    The index comes from `after`, and is not negative.
+    The branch is always taken: the index is not negative, but the compiler must not know that.
     """
     return lax.cond(index >= 0, step, _same, carry)
 
@@ -141,7 +141,7 @@ def apart_from_rows(statistic: Array) -> Array:
     return finite(statistic)
 
 
-def anew(arrays: T, earlier: Array) -> T:
+def for_another_pass(arrays: T, earlier: Array) -> T:
     """The same arrays, which an accelerator's compiler cannot tell from those of an earlier pass.
 
     XLA:GPU writes out what two passes share. Repeating it is faster if that is a long formula, or
@@ -169,19 +169,19 @@ def unshared(zero: Array) -> Array:
     return -zero
 
 
-def rounded_and_summed(stored: Array, summed: Array) -> tuple[Array, Array]:
-    """A matrix in bfloat16, and the sums of the rows of another, in one pass on a GPU.
+def rounded_and_summed(stored: Array, summed: list[Array]) -> tuple[Array, list[Array]]:
+    """A matrix in bfloat16, and the sums of the rows of others, in one pass on a GPU.
 
     XLA:GPU writes an array and its sums from one kernel only if the sums are short.
     """
-    rows, width = summed.shape
+    rows, width = stored.shape
     blocks = (rows, width // math.gcd(width, 128), math.gcd(width, 128))
     rounded = lax.optimization_barrier(stored.reshape(blocks).astype(jnp.bfloat16))
-    sums = lax.optimization_barrier(summed.reshape(blocks).sum(2))
-    return rounded.reshape(rows, width), sums.sum(1, keepdims=True)
+    sums = lax.optimization_barrier([x.reshape(blocks).sum(2) for x in summed])
+    return rounded.reshape(rows, width), [x.sum(1, keepdims=True) for x in sums]
 
 
-def unless(fails: Array, found: T, repair: Callable[[], T]) -> T:
+def repaired_if(fails: Array, found: T, repair: Callable[[], T]) -> T:
     """`found`, or `repair()` if it fails. With the branches the other way, XLA:GPU copies it."""
     return lax.cond(~fails, lambda: found, repair)
 

@@ -108,7 +108,7 @@ def _log_softmax_value(x: Array, *, where: Array | None, axes: Axes) -> tuple[Ar
 def _log_softmax_backward(
     g: Array, _: None, x: Array, *, where: Array | None, axes: Axes
 ) -> tuple[Array]:
-    e, leaders, rest = _exponentials(_gaps(platform.anew(x, g), where, axes), axes)
+    e, leaders, rest = _exponentials(_gaps(platform.for_another_pass(x, g), where, axes), axes)
     g = masked(widen(g), where)
     inverse = jnp.minimum(leaders, 1) / jnp.maximum(leaders + rest, 0.5)  # 0 for an empty row
     # `g - e·Σg / (leaders + rest)`, in an order that does not cancel where one `p` is nearly 1.

@@ -23,7 +23,7 @@ class Converted(NamedTuple):
     programs: list[Callable[..., Any]]
     """For each call, `(closure, *args) -> results`."""
     closure: list[Array]
-    """What the function closed over. None is split, floats are wide, and all vary as the model."""
+    """What the function closed over. None is split, floats are wide, and all vary alike."""
     communicates: bool
     """Whether one of them was the same on all devices of a `shard_map`, and is made so again."""
 
@@ -37,16 +37,18 @@ def _as_it_was(new: Array, old: Array) -> Array:
     return shard_like(vary_as(new.astype(old.dtype), old), old)
 
 
-def convert(fun: Callable[..., Any], calls: Sequence[Any], model: Array) -> Converted:
-    """Traces `fun(*args)` for the arguments of each call, which are made to vary as the model."""
-    calls = jax.tree.map(lambda x: vary_together([x, model])[0], calls)
+def convert(fun: Callable[..., Any], calls: Sequence[Any], template: Array) -> Converted:
+    """Traces `fun(*args)` for each call's arguments, which are made to vary as the template."""
+    calls = jax.tree.map(lambda x: vary_together([x, template])[0], calls)
     traces = [jax.make_jaxpr(lambda *x: fun(*x), return_shape=True)(*args) for args in calls]
     # Under a `shard_map` a constant stays where it is, since an argument would have to vary.
     consts = (x for traced, _ in traces for x in opened(traced)[1])
-    found = {id(x): jnp.asarray(x) for x in consts if isinstance(x, Tracer) or not varying(model)}
-    widest, *closure = vary_together([model, *found.values()])
+    found = {
+        id(x): jnp.asarray(x) for x in consts if isinstance(x, Tracer) or not varying(template)
+    }
+    widest, *closure = vary_together([template, *found.values()])
     assert widest is not None
-    if varying(widest) != varying(model):
+    if varying(widest) != varying(template):
         return convert(fun, calls, widest)
     closure = jax.tree.map(lambda x: gathered(widen(x) if is_float(x) else x), closure)
 
@@ -61,5 +63,5 @@ def convert(fun: Callable[..., Any], calls: Sequence[Any], model: Array) -> Conv
         return _program(jax.make_jaxpr(with_closure)(closure, *args), shapes)
 
     programs = [program(*traced, args) for traced, args in zip(traces, calls, strict=True)]
-    communicates = any(varying(x) != varying(model) for x in found.values())
+    communicates = any(varying(x) != varying(template) for x in found.values())
     return Converted(programs, closure, communicates)

@@ -1,4 +1,4 @@
-"""Every form of a walk, on one device and on several, in each platform's settings."""
+"""Every form of a walk, on one device and on several."""
 
 import re
 from functools import partial
@@ -14,10 +14,9 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from benchmarks.race import relative_error
 from jaxops import linear_cross_entropy
-from jaxops._src.ops.chunked.engine import plan, rule
-from jaxops._src.ops.chunked.engine.loss import Traits
-from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form
-from jaxops._src.ops.chunked.engine.tile import Learned
+from jaxops._src.ops.chunked.engine import forms, plan
+from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, Call, Form
+from jaxops._src.ops.chunked.likelihood import Likelihood
 from jaxops._src.programs.control_flow import equations
 from tests.helpers import close, equal, f64, inf, mesh, nan, normal, pull, run, run_in_float64
 from tests.table import cotangent, cross_entropy, distillation, head_cross_entropy, token_stats
@@ -25,37 +24,36 @@ from tests.table import cotangent, cross_entropy, distillation, head_cross_entro
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 SUMMARY, GRADIENTS, KEPT = Form
-BOTH, HIDDEN, NONE = (Learned(i < 2, i < 1, False, False) for i in range(3))
+BOTH, HIDDEN, NONE = {"hidden", "kernel"}, {"hidden"}, set()
 SMALL, LARGE = (16_384, 896, 151_936), (8192, 4096, 128_256)
 
 
-def _call(sizes, learned=BOTH, **changes):
-    usual = {"lanes": 1, "traits": Traits(exponential=True), "reduced": True, "masked": False}
-    usual |= {"in_backward": False, "chunk_size": None, "kernel_itemsize": 2, "bfloat16": True}
-    return Call(*sizes, learned=learned, **(usual | changes))
+def _call(sizes, learned=BOTH, narrow=True, **changes):
+    usual = {"lanes": 1, "reduced": True, "masked": False, "chunk_size": None, "kernel_itemsize": 2}
+    loss = Likelihood(sizes[2], keeps_slopes=narrow)
+    return Call(*sizes, loss=loss, learned=learned, narrow=narrow, **(usual | changes))
 
 
-#: What marks a row of the manual's table, with the calls that it covers on each platform.
+#: What marks a row of the manual's table, with calls that it covers.
 MANUAL = {
-    "nothing is differentiated": [(_call(SMALL, NONE), CPU), (_call(SMALL, NONE), ACCELERATOR)],
+    "nothing is differentiated": [_call(SMALL, NONE)],
+    "one byte": [_call(SMALL, HIDDEN, kernel_itemsize=1), _call(LARGE, kernel_itemsize=1)],
     "three times as many tokens": [
-        (_call(LARGE), ACCELERATOR),
-        (_call(LARGE, reduced=False), ACCELERATOR),
-        (_call((3 * 4096, 4096, 128_256)), ACCELERATOR),
+        _call(LARGE),
+        _call(LARGE, reduced=False),
+        _call((3 * 4096, 4096, 128_256)),
     ],
+    "only `hidden`": [_call(SMALL, HIDDEN, reduced=False), _call((8, 4096, 128_256), HIDDEN)],
     "a sum or mean of many": [
-        *((_call(sizes), CPU) for sizes in (SMALL, LARGE, (3 * 4096, 4096, 128_256))),
-        *((_call(sizes), ACCELERATOR) for sizes in (SMALL, (3 * 4096 + 1, 4096, 128_256))),
-        *((_call(LARGE, HIDDEN), on) for on in (CPU, ACCELERATOR)),
-        *((_call(LARGE, chunk_size=8192), on) for on in (CPU, ACCELERATOR)),
+        _call(SMALL),
+        _call(LARGE, narrow=False),
+        _call((3 * 4096 + 1, 4096, 128_256)),
+        _call(LARGE, chunk_size=8192),
     ],
-    "only `hidden`": [(_call(SMALL, HIDDEN, reduced=False), ACCELERATOR)],
     "anything else": [
-        *((_call(SMALL, reduced=False), on) for on in (CPU, ACCELERATOR)),
-        *((_call(LARGE, bfloat16=False, reduced=False), on) for on in (CPU, ACCELERATOR)),
-        *((_call(LARGE, in_backward=True), on) for on in (CPU, ACCELERATOR)),
-        (_call(SMALL, HIDDEN, reduced=False), CPU),
-        (_call(LARGE, reduced=False), CPU),
+        _call(SMALL, reduced=False),
+        _call(LARGE, narrow=False, reduced=False),
+        _call((8191, 4096, 128_256), narrow=False),
     ],
 }
 
@@ -67,26 +65,43 @@ def test_the_plan_is_that_of_the_manual(mark):
     (row,) = (row for row in rows if mark in row.split("|")[1])
     _, _, walk, products, _ = row.split("|")
     counts = list(map(int, re.findall(r"\d", products)))  # with a learned kernel, then a frozen one
-    for call, on in MANUAL[mark]:
-        found = plan.choose(call, on)
-        assert ("Over classes" in walk) == (found.classes is not None)
+    for call in MANUAL[mark]:
+        found = plan.choose(call)
+        assert all(("Over classes" in walk) == (x.classes is not None) for x in found.forward)
         assert ("exponentials" in walk) == (found.form is KEPT)
-        again = found.form is SUMMARY and call.learned.hidden
-        expected = counts[0 if call.learned.kernel else -1]
-        assert 1 + again + call.learned.hidden + call.learned.kernel == expected
+        again = found.form is SUMMARY and "hidden" in call.learned
+        assert 1 + again + len(call.learned) == counts[0 if "kernel" in call.learned else -1]
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 300, 1000])
 @pytest.mark.parametrize("learned", [BOTH, HIDDEN, NONE])
 def test_chunk_size_counts_tokens(chunk_size, learned):
-    for tokens, reduced, on in np.ndindex(4, 2, 2):
+    for tokens, reduced in np.ndindex(4, 2):
         sizes = ((8, 1024, 16_384, 4_000_000)[tokens], 4096, 50_257)
         call = _call(sizes, learned, reduced=bool(reduced), chunk_size=chunk_size, lanes=4)
-        found = plan.choose(call, (CPU, ACCELERATOR)[on])
-        height, width = found.tokens or sizes[0], found.classes or sizes[2]
-        assert height * width <= chunk_size * sizes[2]
-        assert width >= 256  # or the products would be slow
+        found = plan.choose(call)
         assert found.form is not KEPT
+        for size in found.forward + found.backward:
+            height, width = size.tokens or sizes[0], size.classes or sizes[2]
+            assert height * width <= chunk_size * sizes[2]
+            assert width >= 256  # or the products would be slow
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("sizes", [SMALL, LARGE, (1024, 4096, 128_256), (4096, 4096, 50_257)])
+def test_the_mean_traces_fewer_than_800_equations(sizes, dtype):
+    shapes = (sizes[:2], dtype), (sizes[1:], dtype), (sizes[:1], "int32")
+    step = jax.value_and_grad(partial(linear_cross_entropy, reduction="mean"), (0, 1))
+    with jax.default_matmul_precision(None):
+        program = jax.make_jaxpr(step)(*(jax.ShapeDtypeStruct(*x) for x in shapes))
+    assert len(list(equations(program))) < 800
+
+
+def test_an_eager_call_keeps_nothing_that_its_form_does_not_read(rng):
+    hidden, kernel, labels = _half(rng, 208)
+    with jax.default_matmul_precision(None):
+        _, pull_back = jax.vjp(partial(linear_cross_entropy, labels=labels), hidden, kernel)
+    assert all(x.any() for x in jax.tree.leaves(pull_back) if x.size >= hidden.size)
 
 
 def test_distillation_for_each_of_many_tokens_takes_six_products():
@@ -96,34 +111,36 @@ def test_distillation_for_each_of_many_tokens_takes_six_products():
 
 
 @pytest.fixture
-def settings(request, monkeypatch):
-    """Gives every platform the named one's settings, in tiny chunks. Yields the forms chosen."""
-    on = {"cpu": CPU, "accelerator": ACCELERATOR}[getattr(request, "param", "accelerator")]
-    on, forms = on._replace(fewest_tokens=45, tokens=45, most_tokens=45, logits=1), []
+def settings(monkeypatch):
+    """Makes the chunks tiny. Yields the forms taken, with SUMMARY if logits are made again."""
+    tiny = ACCELERATOR._replace(fewest_tokens=45, tokens=45, most_tokens=45, logits=1)
+    small = {"CPU": tiny, "ACCELERATOR": tiny, "_SMALL": 1, "_FEWEST_CLASSES": 48}
+    for name, value in small.items():
+        monkeypatch.setattr(plan, name, value)
+    walked = []
 
-    def choose(call, _):
-        found = plan.choose(call, on)
-        forms.append(found.form)
-        return found
+    def noted(form, walk, *args):
+        walked.append(form)
+        return walk(*args)
 
-    monkeypatch.setattr(rule, "choose", choose)
-    monkeypatch.setattr(plan, "_SMALL", 1)
-    monkeypatch.setattr(plan, "_FEWEST_CLASSES", 48)
+    walks = {"from_summary": SUMMARY, "with_gradients": GRADIENTS, "with_slopes": KEPT}
+    for name, form in walks.items():
+        monkeypatch.setattr(forms, name, partial(noted, form, getattr(forms, name)))
     jax.clear_caches()
     with jax.default_matmul_precision(None):
-        yield forms
+        yield walked
     jax.clear_caches()
 
 
-#: The tokens on a device, the reduction, whether the kernel learns, and each platform's form.
+#: The tokens on a device, the reduction, whether the kernel learns, and the form in bfloat16.
 WALKS = {
-    "sum of many": (416, "mean", True, {"cpu": GRADIENTS, "accelerator": GRADIENTS}),
-    "each of many": (416, "none", True, {"cpu": SUMMARY, "accelerator": SUMMARY}),
-    "sum of few": (208, "mean", True, {"cpu": SUMMARY, "accelerator": KEPT}),
-    "each of few": (208, "none", True, {"cpu": SUMMARY, "accelerator": KEPT}),
-    "each, frozen": (208, "none", False, {"cpu": SUMMARY, "accelerator": GRADIENTS}),
+    "sum of many": (416, "mean", True, GRADIENTS),
+    "each of many": (416, "none", True, SUMMARY),
+    "sum of few": (208, "mean", True, KEPT),
+    "each of few": (208, "none", True, KEPT),
+    "each, frozen": (208, "none", False, GRADIENTS),
 }
-FEATURES, CLASSES = 128, 202  # which no chunk divides, and which an accelerator pads
+FEATURES, CLASSES = 128, 202  # which no chunk divides, and which a walk in bfloat16 pads
 
 
 def _half(rng, tokens, classes=CLASSES):
@@ -139,9 +156,9 @@ def _assert_accurate(found, exact):
 @pytest.mark.full
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize("walk", WALKS)
-@pytest.mark.parametrize("settings", ["cpu", "accelerator"], indirect=True)
-def test_each_form_is_accurate_under_a_mask(rng, request, settings, walk, devices):
-    tokens, reduction, learns, forms = WALKS[walk]
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_each_form_is_accurate_under_a_mask(rng, settings, precision, walk, devices):
+    tokens, reduction, learns, form = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens * (1 if devices == 1 else 2))
     bias, weights = normal(rng, CLASSES), np.float32(rng.uniform(0.5, 2, len(labels)))
     split = None if devices == 1 else NamedSharding(mesh(data=2, model=2), P("data", "model"))
@@ -163,11 +180,12 @@ def test_each_form_is_accurate_under_a_mask(rng, request, settings, walk, device
     step, exact = (jax.jit(partial(both, fun)) for fun in (ours, stock))
     for share in (0.2, 0.45, 1):  # each has a product of its own in the kept form
         where = rng.permutation(len(labels)) < share * len(labels)
-        found = step(where, hidden, kernel, bias)
+        with jax.default_matmul_precision(precision):
+            found = step(where, hidden, kernel, bias)
         with jax.enable_x64(True):
             expected = jax.tree.map(f64, exact(where, *map(f64, (hidden, kernel, bias))))
         _assert_accurate(found, expected)
-    assert settings[-1] is forms[request.node.callspec.params["settings"]]
+    assert settings[-1] is (SUMMARY if precision and form is KEPT else form)
 
 
 ONE_PASS = pytest.mark.parametrize("walk", ["sum of many", "each of few", "each, frozen"])
@@ -184,7 +202,7 @@ def _stepper(walk, labels, **options):
 
     def stock(*args, bias):
         return getattr(jnp, "mean" if reduction == "mean" else "asarray")(
-            head_cross_entropy(*args, bias)
+            head_cross_entropy(*args, bias, label_smoothing=options.get("label_smoothing", 0))
         )
 
     def exact(*args):
@@ -248,8 +266,57 @@ def test_a_kernel_of_zeros_rounds_every_label_alike(rng, settings, walk):
 
 
 @pytest.mark.full
-@ONE_PASS
-def test_one_pass_at_the_edges(rng, settings, walk):
+@pytest.mark.parametrize("walk", ["sum of many", "each of many", "each, frozen"])
+@pytest.mark.parametrize("devices", [1, 4])
+def test_smoothing_in_one_pass(rng, settings, walk, devices):
+    tokens, reduction, learns, form = WALKS[walk]
+    hidden, kernel, labels = _half(rng, tokens * (1 if devices == 1 else 2), 190)
+    kernel += jnp.bfloat16(normal(rng, FEATURES, 1) / 4)  # which cancels in the gradient
+    bias, where, labels = normal(rng, 190), rng.uniform(size=len(labels)) < 0.8, labels | 1
+    split = None if devices == 1 else NamedSharding(mesh(data=2, model=2), P("data", "model"))
+    options = {"label_smoothing": 0.3, "z_loss": 1e-3}
+
+    def ours(hidden, kernel=kernel, bias=bias):
+        """The even classes are masked, and padding follows."""
+        kernel = jnp.pad(kernel, [(0, 0), (0, 12)], constant_values=nan)
+        bias = jnp.pad(jnp.asarray(bias).at[::2].set(-inf), (0, 12))
+        given = {"bias": bias, "where": where, "reduction": reduction, "logits_sharding": split}
+        hidden = jnp.where(where[:, None], hidden, nan)
+        return linear_cross_entropy(hidden, kernel, labels, num_classes=190, **given, **options)
+
+    def stock(hidden, kernel, bias):
+        odd = kernel[:, 1::2], labels // 2, bias[1::2]
+        losses = where * head_cross_entropy(hidden, *odd, **options)
+        return losses if reduction == "none" else losses.sum() / where.sum()
+
+    found = run(ours, *(hidden, kernel, bias)[: 3 if learns else 1])
+    _assert_accurate(found, run_in_float64(stock, hidden, kernel, bias)[: len(found)])
+    assert settings[-1] is form
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_kernel_of_one_byte(rng, settings, monkeypatch, dtype, reduction):
+    monkeypatch.setattr(plan, "_is_copied", lambda *_: True)
+    monkeypatch.setattr(plan, "_MOST_UNROLLED", 0)
+    hidden, kernel, labels = _half(rng, 416)
+    hidden, kernel = hidden / 256, (256 * kernel).astype(dtype)
+
+    def stock(hidden):
+        losses = head_cross_entropy(hidden, f64(kernel), labels)
+        return losses if reduction == "none" else losses.mean()
+
+    found = run(lambda x: linear_cross_entropy(x, kernel, labels, reduction=reduction), hidden)
+    _assert_accurate(found, run_in_float64(stock, hidden))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("walk", "smoothing"),
+    [("sum of many", 0), ("each of few", 0), ("each, frozen", 0), ("sum of many", 0.1)],
+)
+def test_one_pass_at_the_edges(rng, settings, walk, smoothing):
     tokens, reduction, learns, _ = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens)
     bias = np.where(np.arange(CLASSES) % 2 == 0, -inf, 0).astype(np.float32)
@@ -258,6 +325,7 @@ def test_one_pass_at_the_edges(rng, settings, walk):
     def step(hidden, labels, weights, bias):
         def loss(hidden, learned):
             options = {"bias": bias, "weights": weights, "reduction": reduction}
+            options |= {"label_smoothing": smoothing}
             return linear_cross_entropy(hidden, learned if learns else kernel, labels, **options)
 
         return pull(loss, hidden, kernel)[1:]
@@ -309,7 +377,7 @@ def test_a_frozen_student_forms_its_gradient_for_each_token(rng, settings):
 @pytest.mark.full
 @pytest.mark.parametrize("walk", WALKS)
 def test_any_loss_in_each_form(rng, settings, walk):
-    tokens, reduction, learns, forms = WALKS[walk]
+    tokens, reduction, learns, form = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens)
     where, gains = rng.uniform(size=tokens) < 0.4, normal(rng, tokens)
 
@@ -331,7 +399,7 @@ def test_any_loss_in_each_form(rng, settings, walk):
     exact = run_in_float64(stock, hidden, kernel)
     close(found[0], exact[0], 1e-5, 1e-6)
     assert relative_error(found[1:], exact[1 : len(found)]) < 3e-3
-    assert settings[-1] is forms["accelerator"]
+    assert settings[-1] is form
 
 
 @pytest.mark.full
@@ -438,7 +506,7 @@ def test_no_derivative_reads_the_padding(rng, op, reduction):
 
 @pytest.mark.full
 def test_unrolled_loops(rng, monkeypatch):
-    monkeypatch.setattr(plan, "_is_worth_unrolling", lambda *_: True)
+    monkeypatch.setattr(plan, "_is_copied", lambda call, on: on.copies_kernel)
     monkeypatch.setattr(plan, "_SMALL", 1)
     monkeypatch.setattr(plan, "_FEWEST_CLASSES", 6)
     hidden, table, labels = normal(rng, 23, 4), normal(rng, 19, 4), rng.integers(19, size=23)
@@ -451,4 +519,6 @@ def test_unrolled_loops(rng, monkeypatch):
         def stock(hidden, table, where=where):
             return head_cross_entropy(hidden, table.T, labels).sum(where=where)
 
-        close(run(ours, hidden, table), run(stock, hidden, table), 1e-4, 1e-5)
+        expected = run(stock, hidden, table)
+        close(run(ours, hidden, table), expected, 1e-4, 1e-5)
+        close(run(partial(ours, table=table), hidden), expected[:2], 1e-4, 1e-5)

@@ -16,15 +16,8 @@ from jaxops._src.core.rule import chain, public
 from jaxops._src.core.sharding import shard_like
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.logistic import negative_log_sigmoid, sigmoid_numerators
-from jaxops._src.ops.chunked.engine.loss import (
-    ChunkLoss,
-    Head,
-    Operands,
-    Results,
-    TileCotangents,
-    Tiles,
-    Traits,
-)
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Results, TileCotangents, Tiles
+from jaxops._src.ops.chunked.engine.operands import Columns, Operands, Rows
 from jaxops._src.ops.chunked.engine.run import chunked
 from jaxops._src.ops.chunked.engine.tile import Tile
 from jaxops._src.ops.chunked.scaling import scale_logits, scale_logits_backward
@@ -50,20 +43,18 @@ class _Both(NamedTuple):
 def _products(tile: Tile) -> Array:
     """`a @ b.T`, or -inf for a mismatch that is left out. A pair itself never is."""
     x = tile.logits
-    if not tile.per_token:
+    if not tile.rows.per_token:
         return x
-    (row_group, row_kept), (group, kept) = tile.per_token, tile.columns.per_class
+    (row_group, row_kept), (group, kept) = tile.rows.per_token, tile.columns.per_class
     negative = (row_group != group[None]) & row_kept & kept[None]
     return masked(x, negative | is_label(x, tile.positions, 1), -jnp.inf)
 
 
 @dataclass(frozen=True)
-class _Softmax:
-    symmetric: bool
-
+class _Softmax(ChunkLoss[_Affine, _Both]):
     @property
-    def traits(self) -> Traits:
-        return Traits(reads_columns=self.symmetric)
+    def symmetric(self) -> bool:
+        return self.needs_all == "tokens"
 
     def summarize(self, tiles: Tiles, params: _Affine) -> _Both:
         def of_tile(tile: Tile) -> _Both:
@@ -71,7 +62,7 @@ class _Softmax:
             rows = summarize(x, positions, 1, smooth=False)
             if not self.symmetric:
                 return _Both(rows, None)
-            columns = summarize(x, tile.classes[None], 0, smooth=False)
+            columns = summarize(x, tile.columns.classes[None], 0, smooth=False)
             # A tile holds whole columns. A pair whose column is elsewhere gets that of nothing.
             nothing = summarize(jnp.full_like(positions, -jnp.inf, x.dtype), None, 1, smooth=False)
 
@@ -92,18 +83,18 @@ class _Softmax:
     def backward(
         self, g: Results, summary: _Both, tile: Tile, params: _Affine
     ) -> TileCotangents[_Affine]:
-        products, zero = _products(tile), jnp.zeros_like(g.losses)
+        products, classes = _products(tile), tile.columns.classes
         x = scale_logits(products, params.scale)
-        dterms = Terms(g.losses / 2 if self.symmetric else g.losses, zero, zero)
+        dterms = Terms(g.losses / 2 if self.symmetric else g.losses)
         # In one pass, the cotangents of the rows and of the columns take the CPU twice as long.
         dx = platform.reread(logits_cotangent(dterms, summary.row, x, tile.positions, 1))
         if summary.column is not None:
-            dturned, turned = jax.tree.map(lambda x: x[tile.classes].T, (dterms, summary.column))
-            has_loss = (x != -jnp.inf) & (tile.classes < x.shape[0])[None]
-            dx += masked(logits_cotangent(dturned, turned, x, tile.classes[None], 0), has_loss)
+            dturned, turned = jax.tree.map(lambda x: x[classes].T, (dterms, summary.column))
+            has_loss = (x != -jnp.inf) & (classes < x.shape[0])[None]
+            dx += masked(logits_cotangent(dturned, turned, x, classes[None], 0), has_loss)
         dx = platform.reread(masked(dx, x != -jnp.inf))
         dlogits, dscale = scale_logits_backward(dx, products, params.scale)
-        return TileCotangents(dlogits, _Affine(dscale, jnp.zeros_like(dscale)))
+        return dlogits, _Affine(dscale, jnp.zeros_like(dscale)), None
 
     def label_slope(self, params: _Affine) -> Array:
         return params.scale
@@ -117,9 +108,7 @@ def _margins(tile: Tile, params: _Affine) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class _Sigmoid:
-    traits = Traits()
-
+class _Sigmoid(ChunkLoss[_Affine, Array]):
     def summarize(self, tiles: Tiles, params: _Affine) -> Array:
         def of_tile(tile: Tile) -> Array:
             margins, _ = _margins(tile, params)
@@ -137,7 +126,7 @@ class _Sigmoid:
         _, down, total = sigmoid_numerators(margins)
         dx = chain(g.losses, -sign * down / total)
         dlogits, dscale = scale_logits_backward(dx, _products(tile), params.scale)
-        return TileCotangents(dlogits, _Affine(dscale, dx.sum()))
+        return dlogits, _Affine(dscale, dx.sum()), None
 
     def label_slope(self, params: _Affine) -> Array:
         return params.scale
@@ -191,15 +180,9 @@ def _contrast(
                 per_class[1][:pairs],
             )
     per_token = tuple(x[:pairs, None] for x in per_class)
-    results, _ = chunked(
-        op,
-        loss,
-        Operands(Head(rows, columns.T), params, per_token=per_token, per_class=per_class),
-        labels=jnp.arange(pairs, dtype=jnp.int32),
-        where=mask,
-        reduction=reduction,
-        chunk_size=chunk_size,
-    )
+    by_pair = Rows(rows, jnp.arange(pairs, dtype=jnp.int32), mask, per_token=per_token)
+    operands = Operands(by_pair, Columns(columns.T, per_class=per_class), params)
+    results, _ = chunked(op, loss, operands, reduction=reduction, chunk_size=chunk_size)
     return results.losses
 
 
@@ -245,7 +228,7 @@ def softmax_contrastive_loss(
     """
     op = "softmax_contrastive_loss"
     params = _Affine(check.scalar(op, "scale", scale), check.scalar(op, "bias", 0.0))
-    loss = _Softmax(check.flag(op, "symmetric", symmetric))
+    loss = _Softmax(needs_all="tokens" if check.flag(op, "symmetric", symmetric) else None)
     return _contrast(op, loss, a, b, params, groups, where, reduction, chunk_size)
 
 

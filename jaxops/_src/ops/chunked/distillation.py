@@ -12,18 +12,12 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import public
 from jaxops._src.core.sharding import AxisName
-from jaxops._src.ops.chunked.engine.devices import ClassAxis, LogitsSharding
-from jaxops._src.ops.chunked.engine.loss import (
-    Head,
-    Operands,
-    Results,
-    TileCotangents,
-    Tiles,
-    Traits,
-)
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Results, TileCotangents, Tiles
+from jaxops._src.ops.chunked.engine.mesh import ClassAxis, LogitsSharding
+from jaxops._src.ops.chunked.engine.operands import Columns, Operands, Rows
 from jaxops._src.ops.chunked.engine.run import chunked
 from jaxops._src.ops.chunked.engine.tile import Tile
-from jaxops._src.ops.chunked.heads import check_classes, check_head
+from jaxops._src.ops.chunked.heads import Head, check_classes, check_head
 from jaxops._src.ops.chunked.scaling import Scaling, check_scaling, rescale, rescale_backward
 from jaxops._src.ops.losses import comparison
 from jaxops._src.ops.losses.comparison import KL, Divergence, Pair, Sums
@@ -51,15 +45,14 @@ class _Comparison(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Distillation:
+class _Distillation(ChunkLoss[_Settings, _Comparison]):
     student_first: bool
-    traits = Traits(passes=2)
 
     def _ordered(self, teacher: T, student: T) -> tuple[T, T]:
         return (student, teacher) if self.student_first else (teacher, student)
 
     def _logits(self, tile: Tile, params: _Settings) -> tuple[Array, Array]:
-        teacher = rescale(tile.fixed_logits, params.teacher)
+        teacher = rescale(tile.teacher_logits, params.teacher)
         return self._ordered(teacher, rescale(tile.logits, params.student))
 
     def summarize(self, tiles: Tiles, params: _Settings) -> _Comparison:
@@ -82,12 +75,12 @@ class _Distillation:
         da, db, ddivergence = comparison.backward(params.divergence, g.losses, a, b, *summary)
         dteacher, dstudent = self._ordered(da, db)
         dx, of_student = rescale_backward(dstudent, tile.logits, params.student)
-        _, of_teacher = rescale_backward(dteacher, tile.fixed_logits, params.teacher)
+        _, of_teacher = rescale_backward(dteacher, tile.teacher_logits, params.teacher)
         shared = jax.tree.map(jnp.add, of_student.temperature, of_teacher.temperature)
         dparams = _Settings(
             of_teacher.softcap, of_student._replace(temperature=shared), ddivergence
         )
-        return TileCotangents(dx, dparams)
+        return dx, dparams, None
 
     def label_slope(self, params: _Settings) -> Array | float:
         return params.student.gain
@@ -181,11 +174,13 @@ def linear_distillation_loss(
         check_scaling(op, softcap, temperature),
         check_js(op, beta) if divergence_name == "js" else KL(),
     )
+    mask = check.mask(op, where, student.hidden.shape[:-1])
+    rows = Rows(student.hidden, where=mask, teacher_hidden=teacher.hidden)
+    columns = Columns(student.kernel, student.bias, teacher.kernel, teacher.bias)
     results, _ = chunked(
         op,
-        _Distillation(student_first=divergence_name == "reverse_kl"),
-        Operands(student, settings, teacher),
-        where=check.mask(op, where, student.hidden.shape[:-1]),
+        _Distillation(student_first=divergence_name == "reverse_kl", passes=2),
+        Operands(rows, columns, settings),
         weights=weights,
         reduction=reduction,
         num_classes=check_classes(op, num_classes, student, teacher, slices=axis.size).if_padded,

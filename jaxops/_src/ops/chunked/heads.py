@@ -2,9 +2,18 @@
 
 from typing import Any, NamedTuple
 
+from jax import Array
+
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.ops.chunked.engine.loss import Head
+
+
+class Head(NamedTuple):
+    """The operands of `hidden @ kernel + bias`."""
+
+    hidden: Array
+    kernel: Array
+    bias: Array | None = None
 
 
 def check_head(

@@ -1,13 +1,14 @@
 """The output layer of a language model fused with its loss."""
 
+import numbers
 from typing import Any
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import public
 from jaxops._src.core.sharding import AxisName
-from jaxops._src.ops.chunked.engine.devices import ClassAxis, LogitsSharding
-from jaxops._src.ops.chunked.engine.loss import Operands
+from jaxops._src.ops.chunked.engine.mesh import ClassAxis, LogitsSharding
+from jaxops._src.ops.chunked.engine.operands import Columns, Operands, Rows
 from jaxops._src.ops.chunked.engine.run import chunked
 from jaxops._src.ops.chunked.heads import check_classes, check_head
 from jaxops._src.ops.chunked.likelihood import Likelihood, Settings
@@ -90,18 +91,21 @@ def linear_cross_entropy(
     """
     op = "linear_cross_entropy"
     head, axis = check_head(op, hidden, kernel, bias), ClassAxis.named(op, vocab_axis_name)
-    settings = Settings(check_scaling(op, softcap), check_factors(op, label_smoothing, z_loss))
+    scaling, factors = check_scaling(op, softcap), check_factors(op, label_smoothing, z_loss)
     tokens, classes = head.hidden.shape[:-1], check_classes(op, num_classes, head, slices=axis.size)
     weights = None if weights is None else check.fitting(op, "weights", weights, tokens)
     indices, mask = index_labels(op, labels, tokens, classes.number, where, ignore_index, weights)
     smooth = not check.is_plain(label_smoothing, 0)
-    with_stats = check.flag(op, "with_stats", with_stats)
+    settings = Settings(scaling, factors if smooth or not check.is_plain(z_loss, 0) else None)
+    statistics: Any = "logged" if check.flag(op, "with_stats", with_stats) else None
+    # Smoothing is subtracted from rounded slopes, so the label must outweigh it. And under a cap
+    # it is not the same for all classes.
+    mild = isinstance(label_smoothing, numbers.Real) and not label_smoothing > 0.5
+    in_one_pass = not smooth or (mild and softcap is None)
     results, logged = chunked(
         op,
-        Likelihood(classes.number, smooth, "logged" if with_stats else None),
-        Operands(head, settings),
-        labels=indices,
-        where=mask,
+        Likelihood(classes.number, smooth, statistics, in_one_pass),
+        Operands(Rows(head.hidden, indices, mask), Columns(head.kernel, head.bias), settings),
         weights=weights,
         reduction=reduction,
         num_classes=classes.if_padded,

@@ -14,11 +14,11 @@ from jaxops._src.core.arrays import is_static, with_rank
 from jaxops._src.core.dtypes import is_float, is_key, widen
 from jaxops._src.core.rule import mapped_with, public
 from jaxops._src.core.sharding import gathered, vary_together
-from jaxops._src.ops.chunked.engine.devices import LogitsSharding
-from jaxops._src.ops.chunked.engine.loss import Operands
-from jaxops._src.ops.chunked.engine.run import chunked
+from jaxops._src.ops.chunked.engine.mesh import LogitsSharding
+from jaxops._src.ops.chunked.engine.operands import Columns, Operands, Rows
+from jaxops._src.ops.chunked.engine.run import check_chunk_size, chunked, varying_as
 from jaxops._src.ops.chunked.heads import check_classes, check_head
-from jaxops._src.ops.chunked.row_loss import Outcome, RowFunction
+from jaxops._src.ops.chunked.row_loss import Outcome, RowLoss
 from jaxops._src.ops.losses.reduction import Reduction
 
 _OP = "linear_loss"
@@ -161,11 +161,16 @@ def linear_loss(
         args = (restore(x) for x, (_, restore) in zip(rows, pairs, strict=True))
         return _check_outcome(fun(logits, *structure.unflatten(args)), logits, has_aux)
 
+    rows = Rows(head.hidden, where=check.mask(_OP, where, tokens))
+    rows = rows._replace(per_token=tuple(x for x, _ in pairs))
+    operands: Operands[Any] = Operands(rows, Columns(head.kernel, head.bias), [])
+    weights = None if weights is None else check.fitting(_OP, "weights", weights, tokens)
+    count, chunk_size = math.prod(tokens), check_chunk_size(_OP, chunk_size)
+    count = min(count, chunk_size or count) if is_static(count) else chunk_size or 2
     results, aux = chunked(
         _OP,
-        RowFunction(of_rows, classes.number),
-        Operands(head, None, per_token=tuple(rows for rows, _ in pairs)),
-        where=check.mask(_OP, where, tokens),
+        RowLoss.checked(of_rows, classes.number, operands, count, varying_as((operands, weights))),
+        operands,
         weights=weights,
         reduction=reduction,
         num_classes=classes.if_padded,

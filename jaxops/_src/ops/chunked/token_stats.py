@@ -7,13 +7,12 @@ from jax import Array
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.rule import public
 from jaxops._src.core.sharding import AxisName
-from jaxops._src.ops.chunked.engine.devices import ClassAxis, LogitsSharding
-from jaxops._src.ops.chunked.engine.loss import Operands
+from jaxops._src.ops.chunked.engine.mesh import ClassAxis, LogitsSharding
+from jaxops._src.ops.chunked.engine.operands import Columns, Operands, Rows
 from jaxops._src.ops.chunked.engine.run import chunked
 from jaxops._src.ops.chunked.heads import check_classes, check_head
 from jaxops._src.ops.chunked.likelihood import Likelihood, Logged, Settings
 from jaxops._src.ops.chunked.scaling import check_scaling
-from jaxops._src.ops.losses.class_terms import check_factors
 from jaxops._src.ops.losses.labels import index_labels
 
 
@@ -93,15 +92,13 @@ def linear_token_stats(
     """
     op = "linear_token_stats"
     head, axis = check_head(op, hidden, kernel, bias), ClassAxis.named(op, vocab_axis_name)
-    settings = Settings(check_scaling(op, softcap, temperature), check_factors(op, 0.0, 0.0))
+    settings = Settings(check_scaling(op, softcap, temperature))
     tokens, classes = head.hidden.shape[:-1], check_classes(op, num_classes, head, slices=axis.size)
     indices, mask = index_labels(op, labels, tokens, classes.number, where, ignore_index)
     results, logged = chunked(
         op,
         Likelihood(classes.number, statistics="learned"),
-        Operands(head, settings),
-        labels=indices,
-        where=mask,
+        Operands(Rows(head.hidden, indices, mask), Columns(head.kernel, head.bias), settings),
         num_classes=classes.if_padded,
         chunk_size=chunk_size,
         axis=axis,

@@ -37,7 +37,7 @@ def _std_backward(
     g: Array, _: None, x: Array, ddof: Array, *, where: Array | None, axes: Axes, keepdims: bool
 ) -> tuple[Array, Array]:
     g = restore_axes(g, axes, keepdims)
-    vectors = Slices(platform.anew(x, g), axes, where)
+    vectors = Slices(platform.for_another_pass(x, g), axes, where)
     center, length = _spread(vectors)
     shrink = _shrink(vectors, ddof)
     d = Lazy(deviations, vectors.x, center)

@@ -12,19 +12,27 @@ from jax import Array
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.rule import chain
+from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div, safe_mul
 from jaxops._src.ops.elementwise import entry_by_entry
-from jaxops._src.ops.losses.summary import SHRINK, Summary, exp_of_others, is_label, live_weights
+from jaxops._src.ops.losses.summary import (
+    SHRINK,
+    Exp,
+    Summary,
+    exp_of_others,
+    is_label,
+    live_weights,
+)
 
 
 class Terms(NamedTuple):
-    """What the loss of each example is made of; or the cotangents of these."""
+    """What the loss of each example is made of; or the cotangents of these, or `None` for 0."""
 
     nll: Array
     """`-log(p)` of the target."""
-    uniform: Array
+    uniform: Any = None
     """The weighted mean of `-log(p)` over the classes that are not masked, for smoothing."""
-    logsumexp: Array
+    logsumexp: Any = None
     """For the z-loss."""
 
 
@@ -62,21 +70,29 @@ class RowSlopes(NamedTuple):
 
 def row_slopes(g: Terms, whole: Summary) -> RowSlopes:
     """What the cotangents of the terms mean for the logits, given the summary of all classes."""
-    stats, g = whole.stats, jax.tree.map(lambda c: jnp.where(whole.stats.empty, 0, c), g)
-    pull, spread = g.logsumexp, None
+    (_, lead, rest), empty, inverse = whole.stats, whole.stats.empty, whole.stats.inverse
+    g = jax.tree.map(lambda c: jnp.where(empty, 0, c), g)
+    pull, spread, at_label = g.logsumexp, None, -chain(g.nll, rest * inverse)
     if whole.smoothing is not None:
         spread = g.uniform * safe_div(1.0, whole.smoothing.classes)
         pull += spread * whole.smoothing.weight
-    at_label = chain(pull, stats.lead * stats.inverse) - chain(g.nll, stats.rest * stats.inverse)
-    return RowSlopes(at_label, chain(g.nll + pull, stats.inverse), spread)
+    if pull is None:
+        return RowSlopes(at_label, chain(g.nll, inverse), None)
+    return RowSlopes(chain(pull, lead * inverse) + at_label, chain(g.nll + pull, inverse), spread)
 
 
 def logits_cotangent(
-    g: Terms, whole: Summary, x: Array, labels: Array, axis: int, weights: Array | None = None
+    g: Terms,
+    whole: Summary,
+    x: Array,
+    labels: Array,
+    axis: int,
+    weights: Array | None = None,
+    exp: Exp = platform.exp_nonpositive,
 ) -> Array:
     """The cotangent of a slice of logits, given the summary of all classes."""
     at_label, by_exp, spread = row_slopes(g, whole)
-    elsewhere = chain(by_exp, exp_of_others(x, labels, whole.stats.row_max, axis))
+    elsewhere = chain(by_exp, exp_of_others(x, labels, whole.stats.row_max, axis, exp))
     dx = jnp.where(is_label(x, labels, axis), at_label, elsewhere)
     return dx if spread is None else dx - spread * live_weights(x, weights)
 

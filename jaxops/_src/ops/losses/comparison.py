@@ -148,7 +148,10 @@ def sums(divergence: Divergence, a: Array, b: Array, pair: Pair, axis: int) -> S
 
         return Lazy(formula, divergence, a, b, pair)
 
-    rows, pair = Slices(a, (axis,), dtype=pair.drift.dtype), platform.anew(pair, pair.drift)
+    rows, pair = (
+        Slices(a, (axis,), dtype=pair.drift.dtype),
+        platform.for_another_pass(pair, pair.drift),
+    )
     return Sums(rows.sum(each("term")), rows.sum(each("by_q")))
 
 
@@ -161,7 +164,7 @@ def backward(
     divergence: Divergence, g: Array, a: Array, b: Array, pair: Pair, total: Sums
 ) -> tuple[Array, Array, Divergence]:
     """The cotangents of some classes' logits, through the softmaxes, and of the parameters."""
-    g, c = jnp.where(pair.empty, 0, g), _classes(a, b, platform.anew(pair, total.term))
+    g, c = jnp.where(pair.empty, 0, g), _classes(a, b, platform.for_another_pass(pair, total.term))
     by_p = divergence.by_p(c)
     unbounded = by_p == jnp.inf  # the sum over the classes is inf too, and must not cancel it
     da = safe_mul(c.p, jnp.where(unbounded, by_p, total.by_q - total.term))

@@ -3,6 +3,7 @@
 Each of them keeps the axis of the classes, at length 1.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from jaxops._src.numerics.exponentials import (
 from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.slices import Slices
 
+Exp = Callable[[Array], Array]
 SHRINK = 2.0**-32  # masks of the lowest float have a finite mean, but no finite sum
 
 
@@ -84,25 +86,33 @@ def _smoothing(x: Array, row_max: Array, weights: Array | None, axis: int) -> Sm
     return Smoothing(*(s.sum(axis, keepdims=True) for s in summands))
 
 
-def exp_of_others(x: Array, labels: Array, row_max: Array, axis: int) -> Array:
+def exp_of_others(x: Array, labels: Array, row_max: Array, axis: int, exp: Exp) -> Array:
     """`exp(x - row_max)`, with 0 at the label."""
-    e = platform.exp_nonpositive(clamped_gap(x, row_max))
-    return jnp.where(is_label(x, labels, axis), 0, e)
+    return jnp.where(is_label(x, labels, axis), 0, exp(clamped_gap(x, row_max)))
 
 
 def summarize(
-    x: Array, labels: Array | None, axis: int, *, smooth: bool, weights: Array | None = None
+    x: Array,
+    labels: Array | None,
+    axis: int,
+    *,
+    smooth: bool,
+    weights: Array | None = None,
+    label_logit: Array | None = None,
+    exp: Exp = platform.exp_nonpositive,
 ) -> Summary:
     """Sums up a slice of logits. `labels` count from its first class, and may lie outside.
 
     Without labels all the largest logits stand apart, and the summary merges with no other.
+    `label_logit` is picked from the logits unless it is given.
     """
     if labels is None:
         stats = logit_stats(x, (axis,))
         label_logit = jnp.full_like(stats.rest, -jnp.inf)
     else:
-        row_max, label_logit = Slices(x, (axis,)).max(), _pick_label(x, labels, axis)
-        rest = exp_of_others(x, labels, row_max, axis).sum(axis, keepdims=True)
+        row_max = Slices(x, (axis,)).max()
+        label_logit = _pick_label(x, labels, axis) if label_logit is None else label_logit
+        rest = exp_of_others(x, labels, row_max, axis, exp).sum(axis, keepdims=True)
         stats = LogitStats(row_max, shifted_exp(label_logit, row_max), rest)
     smoothing = _smoothing(x, stats.row_max, weights, axis) if smooth else None
     return Summary(stats, label_logit, smoothing)

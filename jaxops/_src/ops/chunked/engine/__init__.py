@@ -1,6 +1,7 @@
 """Runs a loss over tiles of its logits.
 
-`run` is the way in. It has `devices` give each device its own tokens and classes, and calls the
-`rule` there. That follows a `plan`, and walks `by_classes` or `by_tokens`, or leaves the
-exponentials `kept`. A `walk` is `loops` over a `tile`, and knows of the loss what `loss` says.
+A call goes down these files, and never back up: `run` takes the weights and the reduction, `mesh`
+gives each device its share, `rule` asks for a `plan` and follows it with one of the `forms`, and
+those are `loops` over a `tile`, which has the matrix products. All pass the same `operands` on, and
+know of the loss only what `loss` says.
 """

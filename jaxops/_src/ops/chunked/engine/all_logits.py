@@ -10,20 +10,38 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxops._src.core.arrays import masked
+from jaxops._src.core.dtypes import DType
 from jaxops._src.core.rule import differentiable
 from jaxops._src.numerics import platform
-from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Params, Results, Summary, TracedLoss
-from jaxops._src.ops.chunked.engine.tile import Columns, Rows, Tile, with_stand_ins, zero_rows
+from jaxops._src.ops.chunked.engine.loops import zeros
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Results, Summary
+from jaxops._src.ops.chunked.engine.operands import (
+    Columns,
+    Operands,
+    Params,
+    nones,
+    widened,
+    zero_rows,
+)
+from jaxops._src.ops.chunked.engine.tile import Tile, plain_product
+
+_Learned = tuple[Tile, Any]
 
 
-def _value(
-    tile: Tile, params: Params, *, loss: ChunkLoss[Params, Summary]
+def _specialized(loss: ChunkLoss[Params, Summary], learned: _Learned) -> ChunkLoss[Params, Summary]:
+    tile, params = learned
+    return loss.specialized(Operands(tile.rows, tile.columns, params), narrow=False)
+
+
+def _forward(
+    tile: Tile, params: Params, *, loss: ChunkLoss[Params, Summary], learned: _Learned
 ) -> tuple[tuple[Results, object], Summary]:
+    loss = _specialized(loss, learned)
     summary = loss.summarize(lambda summarize, merge: summarize(tile), params)
-    results = loss.value(summary, tile.labels, params)
-    return zero_rows(results, tile.where), summary
+    return zero_rows(loss.value(summary, tile.rows.labels, params), tile.rows.where), summary
 
 
 def _backward(
@@ -33,62 +51,51 @@ def _backward(
     params: Params,
     *,
     loss: ChunkLoss[Params, Summary],
+    learned: _Learned,
+    prepared: bool,
 ) -> tuple[Tile, Params]:
-    dx, dparams, drows = loss.backward(zero_rows(g, tile.where), summary, tile, params)
-    dx, none = platform.reread(tile.to_products(dx)), jax.tree.map(lambda _: None, tile)
-    columns = none.columns._replace(bias=None if tile.columns.bias is None else dx)
-    return none._replace(products=dx, columns=columns, per_token=drows or none.per_token), dparams
+    if g.losses is None:
+        g = g._replace(losses=zeros(tile.products[:, :1], tile.products))
+    g, none = zero_rows(g, tile.rows.where), nones(tile)
+    dx, dparams, per_token = _specialized(loss, learned).backward(g, summary, tile, params)
+    assert isinstance(dx, Array)
+    dx = platform.reread(widened(dx, tile.products.shape[1]))
+    rows = none.rows._replace(per_token=per_token or none.rows.per_token)
+    return none._replace(products=dx, rows=rows, columns=none.columns._replace(bias=dx)), dparams
 
 
-def _selectively(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """One of the two passes, for a loss that has to know what is differentiated."""
-
-    def call(*args: Any, loss: TracedLoss, learned: Any, foreseen: bool = True) -> Any:
-        tile, params = learned
-        logits = bool(tile.products or tile.columns.bias)
-        return fun(*args, loss=loss.differentiating(logits, params, tile.per_token))
-
-    return call
+_of_tile = differentiable(_forward, _backward, has_aux=True, selective=True)
 
 
-_of_tile = differentiable(_value, _backward, has_aux=True)
-_of_traced_tile = differentiable(
-    _selectively(_value), _selectively(_backward), has_aux=True, selective=True
-)
-
-
-def _filled(rows: Rows[None], fill: float) -> Rows[None]:
-    return rows._replace(hidden=jnp.where(jnp.isfinite(rows.hidden), rows.hidden, fill))
+def _filled(hidden: Array, fill: float) -> Array:
+    return jnp.where(jnp.isfinite(hidden), hidden, fill)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _tile(precision: str | None, rows: Rows[None], columns: Columns) -> Tile:
+def _project(multiply: Callable[[Array, Array], Array], hidden: Array, kernel: Array) -> Array:
     """A token that is not finite gets NaN, which reaches the kernel only through a cotangent."""
-    return Tile.of(_filled(rows, jnp.nan), columns)
+    return multiply(_filled(hidden, jnp.nan), kernel)
 
 
-@_tile.defjvp
-def _(
-    precision: str | None, primals: tuple[Rows[None], Columns], tangents: tuple[Rows[None], Columns]
-) -> tuple[Tile, Tile]:
-    rows, columns = primals
-    with jax.default_matmul_precision(precision):  # the rule is traced later than the call
-        tangent = jax.jvp(Tile.of, (_filled(rows, 0), columns), tangents)[1]
-        return _tile(precision, rows, columns), tangent
+@_project.defjvp
+def _(multiply: Any, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    hidden, kernel = primals
+    tangent = jax.jvp(multiply, (_filled(hidden, 0), kernel), tangents)[1]
+    return _project(multiply, *primals), tangent
 
 
-def at_once(
-    loss: ChunkLoss[Params, Summary], rows: Rows[None], columns: Columns, params: Params
-) -> tuple[Results, object]:
+def at_once(loss: ChunkLoss[Params, Summary], operands: Operands[Params]) -> tuple[Results, object]:
     """The results of each token, and those without a gradient."""
+    rows, columns, params = operands
     if columns.own is not None:  # the padding may hold anything
         by_class = columns.kernel, columns.bias
         kernel, bias = jax.tree.map(partial(masked, where=columns.counted), by_class)
         columns = columns._replace(kernel=kernel, bias=bias)
-    precision, where = jax.config.jax_default_matmul_precision, rows.where
-    if not isinstance(loss, TracedLoss):
-        return _of_tile(_tile(precision, rows, columns), params, loss=loss)
-    # All that passes through `_tile` gets a tangent, and would count as learned.
-    hidden = with_stand_ins(masked(rows.hidden, where), where)
-    tile = _tile(precision, rows._replace(hidden=hidden, where=None, per_token=()), columns)
-    return _of_traced_tile(tile._replace(where=where, per_token=rows.per_token), params, loss=loss)
+
+    def multiply(hidden: Array, kernel: Array, axes: Any, dtype: DType, _: Columns) -> Array:
+        precision = jax.config.jax_default_matmul_precision  # the rule is traced later
+        how = partial(plain_product, axes=axes, dtype=dtype, precision=precision)
+        return _project(how, hidden, kernel)
+
+    tile = Tile.of(rows._replace(shares=None), columns, loss.needs_all == "classes", multiply)
+    return _of_tile(tile, params, loss=loss)

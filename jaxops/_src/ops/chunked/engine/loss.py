@@ -3,55 +3,19 @@
 Whatever it finds for each token is a matrix with a row for each, and mostly with one column.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.core.dtypes import DType, wide_type
-from jaxops._src.ops.chunked.engine.tile import Tile
+from jaxops._src.ops.chunked.engine.operands import Operands, Params, widened
+from jaxops._src.ops.chunked.engine.tile import Slopes, Tile
 
-Params = TypeVar("Params")
+T = TypeVar("T")
 Summary = TypeVar("Summary")
-Part = TypeVar("Part")
-
-
-class Head(NamedTuple):
-    """The operands of `hidden @ kernel + bias`."""
-
-    hidden: Array
-    kernel: Array
-    bias: Array | None = None
-
-
-class Operands(NamedTuple, Generic[Params]):
-    """All the arrays that a loss depends on, beside its labels and its mask."""
-
-    head: Head
-    params: Params
-    """A tree of the loss's own arrays."""
-    fixed: Head | None = None
-    """A second head over the same tokens and classes, which gets no gradient."""
-    per_token: tuple[Array, ...] = ()
-    """Arrays with the axes of the tokens, and one more."""
-    per_class: tuple[Array, ...] = ()
-    """Vectors with an entry for each class, which get no gradient."""
-
-    @property
-    def width(self) -> int:
-        """The number of columns that all kernels have."""
-        kernel = self.head.kernel
-        return min(kernel.shape[1], self.fixed.kernel.shape[1]) if self.fixed else kernel.shape[1]
-
-    def map_heads(self, fun: Callable[[Head], Head]) -> "Operands[Params]":
-        """The same, with `fun` of each head."""
-        return self._replace(head=fun(self.head), fixed=self.fixed and fun(self.fixed))
-
-    @property
-    def dtype(self) -> DType:
-        """The dtype of the logits, in which the products accumulate."""
-        heads = [self.head] if self.fixed is None else [self.head, self.fixed]
-        return wide_type(*(x for head in heads for x in (head.hidden, head.kernel)))
 
 
 class Results(NamedTuple):
@@ -62,56 +26,64 @@ class Results(NamedTuple):
     """As cotangents, those of unused results are `None`."""
 
 
-class TileCotangents(NamedTuple, Generic[Params]):
-    """What a loss gives back for one tile."""
-
-    logits: Array
-    params: Params
-    """The tile's share of the sum over all tiles."""
-    per_token: tuple[Array | None, ...] | None = None
-
-
-class Traits(NamedTuple):
-    """What the plan must know of a loss."""
-
-    passes: int = 1
-    """How often it reads the logits to sum them up."""
-    reads_columns: bool = False
-    """Whether a tile must hold all tokens."""
-    exponential: bool = False
-    """Whether it is an `ExponentialLoss`."""
-    summaries: int = 1
-    """How many it makes of a tile at once. Each takes arrays of the tile's size."""
-    reads_rows: bool = False
-    """Whether it is, or came from, a `RowLoss`. A tile must then hold all classes."""
-    communicates: bool = False
-    """Whether it has collectives, so that no device may skip a tile."""
-    closure_axes: frozenset[Hashable] = frozenset()
-    """The explicit axes of a mesh that split what it closes over, and so cannot split tokens."""
+#: The cotangents of a tile's logits, of the params, and of its rows of `per_token` or `None`.
+TileCotangents = tuple[Array | Slopes, Params, Any]
 
 
 class Tiles(Protocol):
     """The tiles that together hold all classes of some tokens."""
 
-    def __call__(
-        self, summarize: Callable[[Tile], Part], merge: Callable[[Part, Part], Part]
-    ) -> Part:
+    def __call__(self, summarize: Callable[[Tile], T], merge: Callable[[T, T], T]) -> T:
         """One pass: sums up each tile, and merges what they give."""
 
 
-class ChunkLoss(Protocol[Params, Summary]):
-    """A function of each token's logits. It is hashable."""
+class Chunks(Protocol):
+    """The tiles that together hold all tokens. Each has all the classes of this device."""
 
-    @property
-    def traits(self) -> Traits:
-        """See `Traits`."""
+    def __call__(self, fun: Callable[[Tile], T], redo: tuple[T, Array] | None = None) -> T:
+        """The results for each token. To `redo` some, pass earlier results and a flag for each."""
 
+
+class Devices(Protocol):
+    """The devices that share the classes."""
+
+    def merge(self, part: T, merge: Callable[[T, T], T]) -> T:
+        """Merges what each of them has found."""
+
+
+def one_tile(tile: Tile, devices: Devices) -> Tiles:
+    """The tiles of some tokens, given one that has all the classes of this device."""
+    return lambda summarize, merge: devices.merge(summarize(tile), merge)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkLoss(ABC, Generic[Params, Summary]):
+    """A function of each token's logits. Most need only the three abstract methods."""
+
+    needs_all: Literal["classes", "tokens", None] = None
+    """What a tile must hold all of. Only a user's function needs all classes."""
+    passes: int = 1
+    """How often `summarize` reads the tiles."""
+    summaries: int = 1
+    """How many it makes of a tile at once. Each takes arrays of the tile's size."""
+    keeps_slopes: bool = False
+    """Whether its `slopes` are worth keeping for the backward pass."""
+    scales_rows: bool = False
+    """Whether `both_passes` gives `Slopes`, whose rounding does not depend on the cotangent."""
+    communicates: bool = False
+    """Whether it has collectives, so that no device may skip a tile."""
+    closure_axes: frozenset[Hashable] = frozenset()
+    """The explicit axes of a mesh that split what it closes over, and so cannot split tokens."""
+
+    @abstractmethod
     def summarize(self, tiles: Tiles, params: Params) -> Summary:
         """A few numbers for each token, from which its results follow."""
 
+    @abstractmethod
     def value(self, summary: Summary, labels: Array, params: Params) -> tuple[Results, object]:
         """The results of each token, and a tree of those without a gradient."""
 
+    @abstractmethod
     def backward(
         self, g: Results, summary: Summary, tile: Tile, params: Params
     ) -> TileCotangents[Params]:
@@ -119,58 +91,40 @@ class ChunkLoss(Protocol[Params, Summary]):
 
     def label_slope(self, params: Params) -> Array | float:
         """The size of the slope by a label's logit when the label is very unlikely."""
+        return 1.0
 
+    def traced(
+        self, heights: Collection[int], operands: Operands[Params], template: Array
+    ) -> tuple[Self, Params]:
+        """The loss for tiles of so many tokens that vary as the template does, and its params."""
+        return self, operands.params
 
-@runtime_checkable
-class RowLoss(Protocol):
-    """A loss with a function of the user's, whose closure is alive only during the call."""
+    def specialized(self, learned: Operands[Any], narrow: bool) -> Self:
+        """The loss for these gradients, and for products that may take a bfloat16 cotangent."""
+        return self
 
-    @property
-    def traits(self) -> Traits:
-        """See `Traits`."""
+    # The rest serves the forms that prepare the gradients in the forward pass.
 
-    def checked(self, operands: Operands[Any], tokens: int, model: Array) -> "RowLoss":
-        """The loss, once it is known to treat each of so many tokens by itself."""
+    def both_passes(
+        self, g: Array, tile: Tile, devices: Devices, params: Params
+    ) -> tuple[Summary, TileCotangents[Params]]:
+        """`summarize`, and `backward` for a cotangent of the losses that is known beforehand."""
+        summary = self.summarize(one_tile(tile, devices), params)
+        return summary, self.backward(Results(g), summary, tile, params)
 
-    def trace(
-        self, heights: Collection[int], operands: Operands[Any], model: Array
-    ) -> tuple[ChunkLoss[Any, Any], list[Array]]:
-        """The loss for tiles of so many tokens, and its params, which the closure held.
+    def completed(
+        self, gradients: Operands[Params], g: Array, summary: Summary, operands: Operands[Params]
+    ) -> Operands[Params]:
+        """The gradients of all tiles, with whatever `both_passes` has left out of them."""
+        return gradients
 
-        The tiles will vary across devices as the model does.
-        """
+    def slopes(self, chunks: Chunks, devices: Devices, params: Params) -> tuple[Summary, Slopes]:
+        """The summary of each token, and the slopes of its loss by all its logits."""
 
+        def of_tile(tile: Tile) -> tuple[Summary, Slopes]:
+            ones = jnp.ones_like(tile.products[:, :1])
+            summary, (slopes, _, _) = self.both_passes(ones, tile, devices, params)
+            assert isinstance(slopes, Array)
+            return summary, Slopes.of(widened(slopes, tile.products.shape[1]))
 
-@runtime_checkable
-class TracedLoss(Protocol):
-    """What a `RowLoss` becomes. JAX differentiates it, and may be unable to by some arguments."""
-
-    def differentiating(self, logits: bool, params: Any, per_token: Any) -> ChunkLoss[Any, Any]:
-        """The loss, with cotangents for only those arrays whose flag is set."""
-
-
-class Exponentials(NamedTuple, Generic[Summary]):
-    """What one pass over a tile's logits leaves."""
-
-    values: Array
-    """The slopes by the logits of all classes but the label, up to a factor for each token."""
-    summary: Summary
-    label_gain: Array
-    """The slope of whatever the loss does to the label's logit before its softmax."""
-    overflows: Array
-    """Whether the token needs the exact shift."""
-
-
-class ExponentialLoss(ChunkLoss[Params, Summary], Protocol):
-    """A loss whose slope, but for the label's, is a multiple of each logit's exponential."""
-
-    def exponentials(self, tile: Tile, params: Params, *, exact: bool) -> Exponentials[Summary]:
-        """Shifts each row by a guess at its maximum, or in one more pass by the exact one."""
-
-    def merge(self, a: Summary, b: Summary) -> Summary:
-        """The summary of two disjoint tiles."""
-
-    def factors(
-        self, own: Exponentials[Summary], whole: Summary, labels: Array, params: Params
-    ) -> tuple[Array, Array]:
-        """What multiplies a row of `own.values`, and the slope by the label's logit."""
+        return chunks(of_tile)

@@ -1,14 +1,16 @@
-"""Chooses how a loss walks its logits. `docs/recipes.md` has the same choices as a table."""
+"""Chooses how a loss walks its logits. `docs/recipes.md` has the same choices as a table.
+
+The form follows from the call alone. A platform has a say only in the size of the tiles.
+"""
 
 import math
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxops._src.core.arrays import is_static
-from jaxops._src.ops.chunked.engine.loss import Traits
-from jaxops._src.ops.chunked.engine.tile import Learned
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss
 
 
 class Form(Enum):
@@ -27,24 +29,21 @@ class Call(NamedTuple):
     classes: int
     lanes: int
     """The lanes of a `vmap` that share the kernel, as far as they are in sight."""
-    traits: Traits
-    learned: Learned
+    loss: ChunkLoss[Any, Any]
+    learned: set[str]
+    """Which of `hidden`, `kernel`, `bias`, `params` and `per_token` are differentiated."""
     reduced: bool
     masked: bool
     """Whether there is a mask that is worth sorting the tokens by."""
-    in_backward: bool
-    """Whether the forward pass is over, and did not prepare for these gradients."""
     chunk_size: int | None
     kernel_itemsize: int
-    bfloat16: bool
-    """Whether the operands are bfloat16, and the matmul precision lets the cotangent be too."""
+    narrow: bool
+    """Whether the backward products take the logits' cotangent in bfloat16."""
 
 
 class Platform(NamedTuple):
-    """What suits a kind of device."""
+    """The tiles that suit a kind of device."""
 
-    accelerator: bool
-    """Whether products of bfloat16 are faster than those of float32, and passes are dear."""
     fewest_tokens: int
     """With fewer in a chunk, reading the kernel takes longer than the product."""
     tokens: int
@@ -57,49 +56,54 @@ class Platform(NamedTuple):
     """The fewest chunks of classes. A chunk's part of the kernel is copied, and has a gradient."""
     logits: int
     """The logits that a tile aims for."""
+    copies_kernel: bool = False
+    """Whether a kernel is transposed or widened as a whole before it enters a loop."""
 
 
 CPU = Platform(
-    accelerator=False,
     fewest_tokens=128,
     tokens=512,
     most_tokens=512,
     token_parts=24,
     class_parts=16,
     logits=2**23,
+    copies_kernel=True,
 )
 ACCELERATOR = Platform(
-    accelerator=True,
-    fewest_tokens=512,
-    tokens=1024,
-    most_tokens=2048,
-    token_parts=16,
-    class_parts=8,
-    logits=2**28,
+    fewest_tokens=512, tokens=1024, most_tokens=2048, token_parts=16, class_parts=8, logits=2**28
 )
+
+
+class Size(NamedTuple):
+    """That of a tile, where `None` is the whole axis."""
+
+    tokens: Any
+    classes: Any
+    unrolled: bool = False
+    """Whether the loop that takes the kernel is unrolled, so that a tied table is not copied."""
+    in_branches: bool = False
+    """Whether each chunk of classes runs in a branch, so that only its own part is converted."""
+
+
+#: The size on the CPU, and that on accelerators.
+Sizes = tuple[Size, Size]
 
 
 class Plan(NamedTuple):
-    """A form, and the size of its tiles, where `None` is the whole axis."""
+    """A form, and its tiles."""
 
     form: Form
-    tokens: int | None
-    classes: int | None
-    narrow: bool = False
-    """Whether the backward products take the logits' cotangent in bfloat16."""
-    one_pass: bool = False
-    """Whether the forward pass reads the logits once, for their `Exponentials`."""
-    alignment: int = 1
+    forward: Sizes
+    backward: Sizes
+    """For a backward pass that makes the logits again. Any form may come to need one."""
+    alignment: int
     """The classes are padded to a multiple of this."""
-    unrolled: bool = False
-    """Whether the loop that takes the kernel is unrolled."""
-    skips: bool = False
-    """Whether chunks of masked tokens are skipped."""
 
 
 _SMALL = 2**20  # so few logits are not worth a second tile
-_LANES = 128  # accelerators multiply tiles of this width
+_ALIGNMENT = 128  # accelerators multiply tiles of this width
 _FEWEST_CLASSES = 256
+_MOST_UNROLLED = 32  # more steps would compile too slowly
 _FEWEST_ADDED = 512  # the tokens of a lane that are added to its gradient at once
 
 
@@ -108,68 +112,59 @@ def has_many_tokens(tokens: int, features: int) -> bool:
     return not is_static(tokens) or tokens >= 2 * features
 
 
-def choose(call: Call, on: Platform) -> Plan:
-    """The plan for a call on a platform."""
-    learned, many = call.learned, has_many_tokens(call.tokens, call.features)
-    narrow = on.accelerator and call.bfloat16
-    static = is_static(call.tokens, call.classes)
-    one_pass = narrow and static and call.traits.exponential and not learned.params
-    only_hidden = learned == Learned(hidden=True, kernel=False, bias=False, params=False)
-
-    if call.traits.reads_rows:
-        plan = Plan(_form_of_rows(call, narrow and static), _height_of_rows(call, on), None)
-    elif not static or call.traits.reads_columns or call.in_backward:
-        plan = _by_classes(call, on)
-    elif one_pass and learned.kernel and _may_keep(call):
-        plan = _by_tokens(Form.KEPT, call, on)
-    elif (any(learned) and call.reduced and many) or (only_hidden and on.accelerator):
-        plan = _by_tokens(Form.GRADIENTS, call, on)
-    elif call.traits.passes > 1 and many:  # over classes, each pass would make the logits again
-        plan = _by_tokens(Form.SUMMARY, call, on)
+def choose(call: Call) -> Plan:
+    """The plan for a call."""
+    form, static = _form(call), is_static(call.tokens, call.classes)
+    if call.loss.needs_all == "classes":
+        forward = backward = _for_a_function(call, CPU), _for_a_function(call, ACCELERATOR)
     else:
-        plan = _by_classes(call, on)
+        forward = backward = _by_classes(call, CPU), _by_classes(call, ACCELERATOR)
+        # Over classes, each pass would make the logits again.
+        rereads = static and call.loss.passes > 1 and has_many_tokens(call.tokens, call.features)
+        if form is not Form.SUMMARY or rereads:
+            forward = _by_tokens(form, call, CPU), _by_tokens(form, call, ACCELERATOR)
 
     # cuBLAS would pad and copy the operands of every product.
-    ragged = narrow and plan.classes is None and static and call.classes % 16 != 0
-    unrolled = static and not on.accelerator and _is_worth_unrolling(call, plan)
-    alignment = _LANES if ragged and not call.traits.reads_columns else 1
-    skips = call.masked and static and not call.traits.communicates
-    return plan._replace(
-        narrow=narrow, one_pass=one_pass, alignment=alignment, unrolled=unrolled, skips=skips
-    )
+    ragged = call.narrow and static and call.classes % 16 != 0 and forward[1].classes is None
+    aligns = ragged and call.loss.needs_all != "tokens"
+    return Plan(form, forward, backward, _ALIGNMENT if aligns else 1)
 
 
-def _form_of_rows(call: Call, narrow: bool) -> Form:
-    """For a `RowLoss`, which can only walk over tokens."""
-    learned = call.learned
-    # Collectives add up the devices' gradients, which must have their true cotangents by then.
-    if call.in_backward or not any(learned) or (call.traits.communicates and learned.params):
+def _form(call: Call) -> Form:
+    loss, learned = call.loss, call.learned
+    static, many = is_static(call.tokens, call.classes), has_many_tokens(call.tokens, call.features)
+    by_tokens = loss.needs_all == "classes"
+    if not learned or loss.needs_all == "tokens" or not (static or by_tokens):
         return Form.SUMMARY
-    if narrow and learned.kernel and not (learned.params or learned.per_token) and _may_keep(call):
-        return Form.KEPT
-    summed_over_tokens = learned.kernel or learned.bias or learned.params
-    return Form.GRADIENTS if call.reduced or not summed_over_tokens else Form.SUMMARY
+    # A kernel of one byte is converted for its products, and a chunk of tokens needs all of it.
+    if call.kernel_itemsize == 1 and not by_tokens:
+        return Form.SUMMARY
+    # Collectives add up the devices' gradients, which must have their true cotangents by then.
+    if loss.communicates and "params" in learned:
+        return Form.SUMMARY
+    if loss.keeps_slopes and {"kernel"} <= learned <= {"hidden", "kernel", "bias"}:
+        # The slopes must be about the size of a float32 gradient of the kernel, or less. Under
+        # `vmap` they take two more passes to store, which a sum of many tokens can do without.
+        slower = call.lanes > 1 and call.reduced and many
+        if call.tokens <= 3 * call.features and not call.chunk_size and not slower:
+            return Form.KEPT
+    if learned <= {"hidden", "per_token"} or (call.reduced and (many or by_tokens)):
+        return Form.GRADIENTS
+    return Form.SUMMARY
 
 
-def _height_of_rows(call: Call, on: Platform) -> int | None:
-    """The tokens in a tile of a `RowLoss`. It is traced before anything is known to be learned."""
+def _for_a_function(call: Call, on: Platform) -> Size:
+    """A user's function is traced for one height, before anything is known to be learned."""
     if not is_static(call.tokens):
-        return jax.core.min_dim(call.tokens, call.chunk_size or on.tokens)
-    everything = call._replace(learned=Learned(*[True] * len(Learned._fields)))
-    return _by_tokens(Form.GRADIENTS, everything, on).tokens
+        return Size(jax.core.min_dim(call.tokens, call.chunk_size or on.tokens), None)
+    size = _by_tokens(Form.GRADIENTS, call._replace(learned={"kernel"}), on)
+    return size._replace(unrolled=_unrolls_tokens(call, on, size.tokens))
 
 
-def _may_keep(call: Call) -> bool:
-    """Whether the slopes are about the size of a float32 gradient of the kernel, or less."""
-    # Under `vmap` they take two more passes to store, which a sum of many tokens can do without.
-    slower = call.lanes > 1 and call.reduced and has_many_tokens(call.tokens, call.features)
-    return call.tokens <= 3 * call.features and not call.chunk_size and not slower
-
-
-def _by_tokens(form: Form, call: Call, on: Platform) -> Plan:
+def _by_tokens(form: Form, call: Call, on: Platform) -> Size:
     """Whole rows. Under a mask the chunks stay small, so that more of them are skipped."""
     most = on.tokens if call.masked else max(on.most_tokens, on.logits // call.classes)
-    if form is Form.GRADIENTS and call.learned.kernel:
+    if form is Form.GRADIENTS and "kernel" in call.learned:
         rows = max(on.tokens if call.lanes == 1 else _FEWEST_ADDED, min(call.tokens // 8, most))
     elif form is Form.KEPT and 2 * call.tokens <= call.features:
         rows = call.tokens  # their logits are gone before the kernel's gradient, which is larger
@@ -179,53 +174,52 @@ def _by_tokens(form: Form, call: Call, on: Platform) -> Plan:
         parts = 8 if form is Form.KEPT else on.token_parts
         rows = max(on.fewest_tokens // call.lanes, min(call.tokens // parts, most))
     rows = max(rows, _SMALL // call.classes, 1)
-    return Plan(form, _even_size(call.tokens, call.chunk_size or rows), None)
+    height = _even_size(call.tokens, call.chunk_size or rows)
+    return Size(height, None, _unrolls_tokens(call, on, height))
 
 
-def _by_classes(call: Call, on: Platform) -> Plan:
+def _by_classes(call: Call, on: Platform) -> Size:
     """Whole columns, unless `chunk_size` bounds them or a mask lets chunks of tokens be skipped."""
-    limit, whole = call.chunk_size, call.traits.reads_columns
+    limit, whole = call.chunk_size, call.loss.needs_all == "tokens"
     if not is_static(call.tokens, call.classes):
         if whole or not limit:
-            return Plan(Form.SUMMARY, None, _even_size(call.classes, limit or 1024))
-        return Plan(
-            Form.SUMMARY, jax.core.min_dim(call.tokens, limit), _even_size(call.classes, 1024)
-        )
-    tokens = call.tokens * call.lanes
-    if not limit and 32 * tokens < call.features * call.kernel_itemsize:
-        return Plan(Form.SUMMARY, None, None)  # all logits are less than an eighth of the kernel
+            return Size(None, _even_size(call.classes, limit or 1024))
+        return Size(jax.core.min_dim(call.tokens, limit), _even_size(call.classes, 1024))
+    tokens, converted = call.tokens * call.lanes, call.kernel_itemsize == 1
+    if not limit and not converted and 32 * tokens < call.features * call.kernel_itemsize:
+        return Size(None, None)  # all logits are less than an eighth of the kernel
     height = None
     if call.masked and not whole:
         rows = max(on.tokens, _SMALL // call.classes)
         height = _even_size(call.tokens, min(rows, limit or rows))
     elif limit and not whole:  # a tile has a part of the classes, and so room for more tokens
         height = _even_size(call.tokens, limit * on.class_parts)
-    rows = max(1, height or call.tokens)
-    width = min(
-        on.logits // (rows * call.lanes * call.traits.summaries), -(-call.classes // on.class_parts)
-    )
+    rows, parts = max(1, height or call.tokens), on.token_parts if converted else on.class_parts
+    width = min(on.logits // (rows * call.lanes * call.loss.summaries), -(-call.classes // parts))
     width = max(width, _FEWEST_CLASSES, _SMALL // max(1, tokens, call.features))
     width = min(width, max(1, limit * call.classes // rows)) if limit else width
-    return Plan(Form.SUMMARY, height, _even_size(call.classes, width))
+    unrolled = _is_copied(call, on) and call.classes <= _MOST_UNROLLED * width
+    in_branches = unrolled or (_is_copied(call, on) and call.kernel_itemsize < 4)
+    return Size(height, _even_size(call.classes, width), unrolled, in_branches)
+
+
+def _is_copied(call: Call, on: Platform) -> bool:
+    """Whether a loop would copy so large a kernel that it is worth avoiding."""
+    return on.copies_kernel and is_static(call.classes) and call.features * call.classes >= 2**24
+
+
+def _unrolls_tokens(call: Call, on: Platform, height: int | None) -> bool:
+    # A branch, a cast or the kernel's gradient would take as much as the copy.
+    gains = not call.masked and call.kernel_itemsize >= 4 and "kernel" not in call.learned
+    return gains and _is_copied(call, on) and call.tokens <= _MOST_UNROLLED * (height or 0)
 
 
 def _even_size(total: int, limit: int) -> int | None:
     """The size of the fewest equal chunks of at most `limit`; `None` if one will do."""
     if not is_static(total):
-        return limit
+        return jax.core.min_dim(total, limit)
     if total <= limit:
         return None
-    step = _LANES if limit >= 2 * _LANES else 1
+    step = _ALIGNMENT if limit >= 2 * _ALIGNMENT else 1
     count = math.ceil(total / (limit // step * step))
     return math.ceil(total / count / step) * step
-
-
-def _is_worth_unrolling(call: Call, plan: Plan) -> bool:
-    """XLA:CPU copies a transposed table that enters a loop, and compiles an unrolled one slowly."""
-    if call.features * call.classes < 2**24:
-        return False
-    if plan.classes:
-        return call.classes <= 32 * plan.classes
-    # Here a branch, a cast or the kernel's gradient would take as much as the copy.
-    gains = not call.masked and call.kernel_itemsize >= 4 and not call.learned.kernel
-    return gains and call.tokens <= 32 * (plan.tokens or 0)

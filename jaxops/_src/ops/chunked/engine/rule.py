@@ -1,46 +1,26 @@
-"""The backward rule of a chunked loss on one device, which follows the plan for its platform."""
+"""The backward rule of a chunked loss on one device."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
-from jaxops._src.core.arrays import masked
-from jaxops._src.core.dtypes import float_type
+from jaxops._src.core.arrays import is_static, masked
 from jaxops._src.core.rule import chain, differentiable
-from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_mul
-from jaxops._src.ops.chunked.engine import by_classes, by_tokens, kept
-from jaxops._src.ops.chunked.engine.devices import ClassAxis
+from jaxops._src.ops.chunked.engine import forms, plan
+from jaxops._src.ops.chunked.engine.forms import Walk
 from jaxops._src.ops.chunked.engine.loops import Window, zeros
-from jaxops._src.ops.chunked.engine.loss import (
-    ChunkLoss,
-    Head,
-    Operands,
-    Params,
-    Results,
-    Summary,
-    TracedLoss,
-)
-from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, CPU, Call, Form, Plan, choose
-from jaxops._src.ops.chunked.engine.tile import (
-    Columns,
-    Cotangent,
-    Factors,
-    Gradients,
-    Learned,
-    Rows,
-    constant_outside,
-    zero_rows,
-)
-from jaxops._src.ops.chunked.engine.walk import Cotangents, Walk
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Results, Summary
+from jaxops._src.ops.chunked.engine.mesh import ClassAxis
+from jaxops._src.ops.chunked.engine.operands import Operands, Params, nones, zero_rows
+from jaxops._src.ops.chunked.engine.plan import Call, Form
+from jaxops._src.ops.chunked.engine.tile import Slopes, constant_outside, operand_type
 
 T = TypeVar("T")
-_NOTHING = Learned(hidden=False, kernel=False, bias=False, params=False)
 #: The matmul precisions that ask no more of an operand than bfloat16 gives.
 _COARSE = (None, "default", "bfloat16", "BF16_BF16_BF16", "BF16_BF16_F32")
 
@@ -60,144 +40,93 @@ class Options(Generic[Params, Summary]):
     skips: bool
     """Whether the mask is worth sorting the tokens by."""
 
-    def differentiating(self, flags: Operands[Any]) -> "Options[Params, Summary]":
-        """With a loss that knows which operands get a gradient, if it needs to."""
-        if not isinstance(self.loss, TracedLoss):
-            return self
-        loss = self.loss.differentiating(any(flags.head), flags.params, flags.per_token)
-        return dataclasses.replace(self, loss=loss)
+
+def numbered(operands: Operands[Params], options: Options[Params, Summary]) -> Operands[Params]:
+    """The operands, with the class of each column, and with a teacher that is constant."""
+    rows, columns, params = operands
+    # Stopped outside the rule, the kernel would be a new residual, which a `scan` stacks.
+    teacher = rows.teacher_hidden, columns.teacher_kernel, columns.teacher_bias
+    hidden, kernel, bias = lax.stop_gradient(teacher)
+    classes = options.axis.classes(columns.width)
+    own = None if options.num_classes is None else classes < options.num_classes
+    columns = columns._replace(teacher_kernel=kernel, teacher_bias=bias, classes=classes, own=own)
+    return Operands(rows._replace(teacher_hidden=hidden), columns, params)
 
 
-class _Saved(NamedTuple, Generic[Params, Summary]):
-    """The summary, and what the form did for the gradients."""
-
-    summary: Summary
-    gradients: Cotangents[Params] | None = None
-    unit: Array | None = None
-    slopes: Cotangent | None = None
-
-
-def _or(tree: T, other: T) -> T:
-    """The tree, with what the other has in the place of each `None`."""
-    return jax.tree.map(
-        lambda a, b: b if a is None else a, tree, other, is_leaf=lambda x: x is None
+def describe(
+    operands: Operands[Params], learned: Operands[Params], options: Options[Params, Summary]
+) -> Call:
+    """What a plan must know of a call, given a flag for each operand that is differentiated."""
+    rows, columns, _ = operands
+    (tokens, features), classes = rows.hidden.shape, columns.kernel.shape[1]
+    narrow = operand_type(rows.hidden, columns.kernel) == jnp.bfloat16
+    narrow = narrow and options.precision in _COARSE
+    flags = {"hidden": learned.rows.hidden, "per_token": learned.rows.per_token}
+    flags |= {"kernel": learned.columns.kernel, "bias": learned.columns.bias}
+    named = flags | {"params": learned.params}
+    return Call(
+        tokens,
+        features,
+        classes,
+        options.lanes,
+        loss=options.loss.specialized(learned, narrow and is_static(tokens, classes)),
+        learned={name for name, tree in named.items() if any(jax.tree.leaves(tree))},
+        reduced=rows.shares is not None,
+        masked=rows.where is not None and options.skips,
+        chunk_size=options.chunk_size,
+        kernel_itemsize=columns.kernel.dtype.itemsize,
+        narrow=narrow,
     )
 
 
-def _nones(tree: T) -> T:
-    return jax.tree.map(lambda _: None, tree)
+def _walk(
+    operands: Operands[Params], learned: Operands[Params], options: Options[Params, Summary]
+) -> Walk[Params, Summary]:
+    call = describe(operands, learned, options)
+    chosen, operands = plan.choose(call), numbered(operands, options)
+    return Walk(
+        call.loss,
+        operands._replace(columns=operands.columns.padded(chosen.alignment)),
+        learned,
+        options.axis,
+        chosen,
+        narrow=call.narrow,
+        skips=call.masked and is_static(call.tokens, call.classes) and not call.loss.communicates,
+        padded=options.num_classes is not None,
+    )
 
 
-class Inputs(Generic[Params, Summary]):
-    """The arguments of the rule, sorted by the axis along which a walk slices them."""
+class _Saved(NamedTuple, Generic[Params, Summary]):
+    """The summary, and what the form did for the gradients. The rest holds only `None`s."""
 
-    def __init__(
-        self,
-        operands: Operands[Params],
-        shares: Array | None,
-        labels: Array,
-        where: Array | None,
-        options: Options[Params, Summary],
-    ) -> None:
-        self.operands, self.shares, self.options = operands, shares, options
-        hidden, kernel, bias = operands.head
-        # Stopped outside the rule, the kernel would be a new residual, which a `scan` stacks.
-        fixed_hidden, fixed_kernel, fixed_bias = lax.stop_gradient(operands.fixed) or [None] * 3
-        classes = options.axis.classes(operands.width)
-        own = None if options.num_classes is None else classes < options.num_classes
-        self.rows = Rows(hidden, fixed_hidden, labels, where, operands.per_token, None)
-        self.columns = Columns(
-            kernel, bias, fixed_kernel, fixed_bias, operands.per_class, classes, own
-        )
-
-    def plans(self, learned: Learned = _NOTHING, *, in_backward: bool = False) -> tuple[Plan, Plan]:
-        """Those for the CPU and for accelerators."""
-        hidden, kernel, _ = self.operands.head
-        call = Call(
-            tokens=hidden.shape[0],
-            features=hidden.shape[1],
-            classes=kernel.shape[1],
-            lanes=self.options.lanes,
-            traits=self.options.loss.traits,
-            learned=learned,
-            reduced=self.shares is not None,
-            masked=self.rows.where is not None and self.options.skips,
-            in_backward=in_backward,
-            chunk_size=self.options.chunk_size,
-            kernel_itemsize=kernel.dtype.itemsize,
-            bfloat16=float_type(hidden, kernel) == jnp.bfloat16
-            and self.options.precision in _COARSE,
-        )
-        return choose(call, CPU), choose(call, ACCELERATOR)
-
-    def walk(self, learned: Learned, plan: Plan) -> Walk[Params, Summary]:
-        """The walk that follows a plan."""
-        loss, axis, padded = self.options.loss, self.options.axis, bool(self.options.num_classes)
-        columns = self.columns.padded(plan.alignment)
-        return Walk(loss, self.operands.params, self.rows, columns, axis, learned, plan, padded)
-
-    def unpadded(self, found: Cotangents[Params]) -> Cotangents[Params]:
-        """The gradients, without the columns that a plan added."""
-        by_class = found.head.kernel, found.head.bias
-        kernel, bias = Window(-1, self.operands.head.kernel.shape[1], 0).take(by_class)
-        return found._replace(head=found.head._replace(kernel=kernel, bias=bias))
-
-    def results(self, summary: Summary) -> tuple[Results, object]:
-        """The results of each token, with and without a gradient."""
-        found = self.options.loss.value(summary, self.rows.labels, self.operands.params)
-        return zero_rows(found, self.rows.where)
+    summary: Summary
+    gradients: Operands[Params]
+    unit: Any = None
+    slopes: Slopes = Slopes._make([None] * len(Slopes._fields))
 
 
-def _learned(flags: Operands[Params]) -> Learned:
-    hidden, kernel, bias = map(bool, flags.head)
-    return Learned(hidden, kernel, bias, any(jax.tree.leaves(flags.params)), any(flags.per_token))
-
-
-def _walk_forward(
-    inputs: Inputs[Params, Summary], learned: Learned, plan: Plan
-) -> _Saved[Params, Summary]:
-    walk = inputs.walk(learned, plan)
-    if plan.form is Form.SUMMARY:
-        saved: _Saved[Params, Summary] = _Saved(by_classes.summarize(walk))
-    elif plan.form is Form.KEPT:
-        summary, slopes = kept.forward(walk)
-        saved = _Saved(summary, slopes=slopes)
-    else:
-        ones = jnp.ones_like(inputs.rows.labels, inputs.operands.dtype)
-        g = ones if inputs.shares is None else inputs.shares
-        summary, found, unit = by_tokens.gradients(walk, g)
-        saved = _Saved(summary, inputs.unpadded(found), unit)
-    # Every form gives the same tree.
-    no_slopes = Cotangent(None, Factors(None, None, None, None))  # type: ignore[arg-type]
-    no_gradients = Cotangents(Gradients(), *_nones((walk.params, walk.rows.per_token)))
-    return _or(saved, _Saved(saved.summary, no_gradients, None, no_slopes))
-
-
-def _on_each_platform(fun: Callable[[Plan], T], plans: tuple[Plan, Plan], model: Array) -> T:
-    """`fun` of the plan that applies. What only the other form saves is zeros, and never read."""
-    if plans[0].form is plans[1].form:
-        return platform.tuned(fun, *plans)
-    traced = {plan: jax.jit(functools.partial(fun, plan), inline=True) for plan in plans}
-    shapes = _or(*(each.eval_shape() for each in traced.values()))
-    return platform.tuned(lambda plan: _or(traced[plan](), zeros(shapes, model)), *plans)
+def _results(walk: Walk[Params, Summary], summary: Summary) -> tuple[Results, object]:
+    rows, _, params = walk.operands
+    return zero_rows(walk.loss.value(summary, rows.labels, params), rows.where)
 
 
 def _forward(
     operands: Operands[Params],
-    shares: Array | None,
     *,
-    labels: Array,
-    where: Array | None,
-    learned: tuple[Operands[Params], bool],
+    learned: tuple[Operands[Params]],
     options: Options[Params, Summary],
 ) -> tuple[tuple[Results, object], _Saved[Params, Summary]]:
-    options = options.differentiating(learned[0])
-    inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
-    walk = functools.partial(_walk_forward, inputs, wanted)
-    saved = _on_each_platform(walk, inputs.plans(wanted), operands.head.hidden)
-    results, aux = inputs.results(saved.summary)
-    if shares is not None:
-        results = Results(safe_mul(shares, results.losses).sum())
+    walk = _walk(operands, *learned, options)
+    if walk.plan.form is Form.SUMMARY:
+        saved = _Saved(forms.summarize(walk), nones(operands))
+    elif walk.plan.form is Form.GRADIENTS:
+        saved = _Saved(*forms.with_gradients(walk))
+    else:
+        summary, slopes = forms.with_slopes(walk)
+        saved = _Saved(summary, nones(operands), slopes=slopes)
+    results, aux = _results(walk, saved.summary)
+    if operands.rows.shares is not None:
+        results = Results(safe_mul(operands.rows.shares, results.losses).sum())
     return options.axis.on_first_device((results, aux)), saved
 
 
@@ -205,56 +134,42 @@ def _backward(
     g: Results,
     saved: _Saved[Params, Summary],
     operands: Operands[Params],
-    shares: Array | None,
     *,
-    labels: Array,
-    where: Array | None,
-    learned: tuple[Operands[Params], bool],
-    foreseen: bool,
+    learned: tuple[Operands[Params]],
+    prepared: bool,
     options: Options[Params, Summary],
-) -> tuple[Operands[Params], Array | None]:
-    options = options.differentiating(learned[0])
-    inputs, wanted = Inputs(operands, shares, labels, where, options), _learned(learned[0])
-    losses, (hidden, kernel, _) = inputs.results(saved.summary)[0].losses, operands.head
+) -> tuple[Operands[Params]]:
+    walk, (rows, columns, _) = _walk(operands, *learned, options), operands
     if g.losses is None:
-        g = g._replace(losses=zeros(losses if shares is None else losses.sum(), losses))
+        shape = (rows.hidden.shape[0], 1) if rows.shares is None else ()
+        g = g._replace(losses=zeros(jax.ShapeDtypeStruct(shape, operands.dtype), rows.hidden))
     own = options.axis.on_first_device(g)
     g = options.axis.sum(own)
-    dshares = None if shares is None else masked(chain(own.losses, losses), where)
-    each = g if shares is None else Results(chain(g.losses, shares))
-    each = jax.tree.map(lambda x: masked(x, where), each)
+    each = zero_rows(
+        g if rows.shares is None else Results(chain(g.losses, rows.shares)), rows.where
+    )
 
-    def walk_back(plan: Plan) -> Cotangents[Params]:
-        walk = inputs.walk(wanted, plan)
-        if plan.form is Form.GRADIENTS:
-            assert saved.unit is not None
-            factor = (each if shares is None else g).losses * saved.unit
-            return jax.tree.map(lambda x: chain(factor, x), saved.gradients)
-        if plan.form is Form.KEPT:
-            assert saved.slopes is not None
-            return inputs.unpadded(Cotangents(kept.backward(walk, each.losses, saved.slopes)))
-        return inputs.unpadded(by_classes.backward(walk, each, saved.summary))
+    # The forward pass has prepared for the cotangent of the losses alone.
+    if walk.plan.form is Form.SUMMARY or not prepared or jax.tree.leaves(g.others):
+        found = forms.from_summary(walk, each, saved.summary)
+    elif walk.plan.form is Form.KEPT:
+        found = forms.from_slopes(walk, each.losses, saved.slopes)
+    else:
+        factor = (each if rows.shares is None else g).losses * saved.unit
+        found = jax.tree.map(lambda x: chain(factor, x), saved.gradients)
 
-    def finished(plan: Plan) -> Cotangents[Params]:
-        head, dparams, drows = walk_back(plan)
-        if head.kernel is not None:  # so that every form gives it the same dtype
-            head = head._replace(kernel=head.kernel.astype(float_type(kernel)))
-        none = _nones(operands)
-        return Cotangents(head, _or(dparams, none.params), _or(drows, none.per_token))
-
-    # The forward pass prepared for the losses alone, and for the gradients that it was told of.
-    prepared = foreseen and not jax.tree.leaves(g.others)
-    afresh = inputs.plans(wanted, in_backward=True)
-    pairs = zip(inputs.plans(wanted) if prepared else afresh, afresh, strict=True)
-    plans = [new if old.form is Form.SUMMARY else old for old, new in pairs]
-    head, dparams, drows = platform.tuned(finished, *plans)
-    if head.hidden is not None and hidden.dtype != head.hidden.dtype:
-        head = head._replace(hidden=options.axis.balance(head.hidden, kernel))
+    drows, dcolumns = found.rows, found.columns
+    if walk.plan.alignment > 1:
+        dcolumns = Window(-1, columns.kernel.shape[1]).take(dcolumns)
     if options.num_classes:  # forward mode transposes this rule, and the padding may have tangents
-        fixed = functools.partial(constant_outside, where=inputs.columns.counted)
-        head = Gradients(head.hidden, *jax.tree.map(fixed, (head.kernel, head.bias)))
-    found = {"head": Head._make(head), "params": dparams, "per_token": drows}
-    return _nones(operands)._replace(**cast(Any, found)), dshares
+        counted = numbered(operands, options).columns.counted
+        dcolumns = jax.tree.map(lambda x: constant_outside(x, counted), dcolumns)
+    if drows.hidden is not None and drows.hidden.dtype != rows.hidden.dtype:
+        drows = drows._replace(hidden=options.axis.balance(drows.hidden, columns.kernel))
+    if walk.learned.rows.shares:
+        losses = _results(walk, saved.summary)[0].losses
+        drows = drows._replace(shares=masked(chain(own.losses, losses), rows.where))
+    return (Operands(drows, dcolumns, found.params),)
 
 
 def _at_its_precision(fun: Callable[..., T]) -> Callable[..., T]:
@@ -266,9 +181,9 @@ def _at_its_precision(fun: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-#: `walked(operands, shares, labels=, where=, options=)` gives each token's `Results`, or with
-#: `shares` the weighted sum of their losses, and then the results without a gradient. Of the
-#: devices that share the classes, only the first has them.
-walked = differentiable(
+#: `in_tiles(operands, options=)` gives each token's `Results`, or the sum of their losses by their
+#: shares, and then the results without a gradient. Of the devices that share the classes, only the
+#: first has them.
+in_tiles = differentiable(
     _at_its_precision(_forward), _at_its_precision(_backward), has_aux=True, selective=True
 )

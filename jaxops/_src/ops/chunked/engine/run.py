@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,40 +13,88 @@ from jax import Array, lax
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.core.arrays import false_like, is_static, masked
-from jaxops._src.core.lanes import count_lanes, lanes_share
+from jaxops._src.core.arrays import false_like, masked
+from jaxops._src.core.lanes import count_lanes, is_mapped, lanes_share
 from jaxops._src.core.rule import chain, compiled
-from jaxops._src.core.selective import SAVED, is_differentiated
+from jaxops._src.core.selective import SAVED, is_differentiated, is_seen_differentiated
 from jaxops._src.core.sharding import plainly_sharded
 from jaxops._src.numerics.guarded import safe_div, safe_mul
-from jaxops._src.ops.chunked.engine import all_logits
-from jaxops._src.ops.chunked.engine.devices import (
-    ClassAxis,
-    Layout,
-    LogitsSharding,
-    find_layout,
-    on_each_device,
-    resized,
-)
-from jaxops._src.ops.chunked.engine.loss import (
-    ChunkLoss,
-    Head,
-    Operands,
-    Params,
-    Results,
-    RowLoss,
-    Summary,
-)
-from jaxops._src.ops.chunked.engine.plan import has_many_tokens
-from jaxops._src.ops.chunked.engine.rule import Inputs, Options, walked
-from jaxops._src.ops.chunked.engine.tile import zero_rows
+from jaxops._src.ops.chunked.engine import all_logits, mesh, plan
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss, Results, Summary
+from jaxops._src.ops.chunked.engine.mesh import ClassAxis, Layout, LogitsSharding
+from jaxops._src.ops.chunked.engine.operands import Operands, Params, nones, zero_rows
+from jaxops._src.ops.chunked.engine.rule import Options, describe, in_tiles, numbered
 from jaxops._src.ops.elementwise import entry_by_entry
 from jaxops._src.ops.losses.reduction import Reduction, check_reduction, mean_factor
 from jaxops._src.programs.follow import is_followed
 
-T = TypeVar("T")
 _Found = tuple[Results, object]
+#: The sum of the losses if there are shares, or else the results of each token; and the `aux`.
 _OfDevice = tuple[Array | None, tuple[Results | None, object]]
+
+
+def chunked(
+    op: str,
+    loss: ChunkLoss[Params, Summary],
+    operands: Operands[Params],
+    *,
+    weights: ArrayLike | None = None,
+    reduction: Reduction = "none",
+    num_classes: int | None = None,
+    skips: bool = True,
+    chunk_size: int | None,
+    axis: ClassAxis = ClassAxis(),  # noqa: B008
+    logits_sharding: LogitsSharding = None,
+) -> _Found:
+    """The loss's results with and without a gradient. Both are 0 for a masked token.
+
+    `weights`, `reduction`, `chunk_size` and `logits_sharding` come from the user, and are checked
+    here. `num_classes` is given only if a kernel has more columns. Without `skips`, masked tokens
+    are walked with the others.
+    """
+    hidden, kernel = operands.rows.hidden, operands.columns.kernel
+    if weights is not None:
+        weights = check.fitting(op, "weights", weights, hidden.shape[:-1])
+    lanes = count_lanes(hidden)
+    options = Options(
+        loss,
+        check_chunk_size(op, chunk_size),
+        axis,
+        lanes=max(1, lanes // count_lanes(kernel)) if lanes > 1 else 1,
+        precision=jax.config.jax_default_matmul_precision,
+        num_classes=num_classes,
+        skips=skips,
+    )
+    # A `jit` or a loop hides the transforms around it. But where a gradient is in sight, any `vmap`
+    # that is not lies outside that gradient.
+    in_sight = is_seen_differentiated(hidden, kernel)
+    layout = functools.partial(mesh.find_layout, op, loss, operands, weights, logits_sharding, axis)
+    split = layout(mapped=lanes > 1)
+    run: Callable[..., _Found] = functools.partial(_cached_run, options=options)
+    if loss.needs_all == "classes":  # a cache would keep the closure of a user's function alive
+        run = compiled(functools.partial(_run, options=options))
+    return run(
+        operands,
+        weights,
+        reduction=check_reduction(op, reduction),
+        may_be_mapped=not in_sight or any(map(is_mapped, jax.tree.leaves((operands, weights)))),
+        split=split,
+        split_if_mapped=split if in_sight else layout(mapped=True),
+    )
+
+
+def check_chunk_size(op: str, chunk_size: Any) -> int | None:
+    """A positive integer, or `None`."""
+    if chunk_size is not None and (chunk_size := check.integer(op, "chunk_size", chunk_size)) < 1:
+        raise ValueError(f"{op}: `chunk_size` must be positive or None, got {chunk_size}")
+    return chunk_size
+
+
+def varying_as(tree: object) -> Array:
+    """A scalar that varies across devices wherever one of the arrays does."""
+    arrays = map(jnp.asarray, plainly_sharded(jax.tree.leaves(tree)))
+    return functools.reduce(operator.or_, map(false_like, arrays))
+
 
 _weighted = entry_by_entry(
     lambda losses, w: safe_mul(w, losses),
@@ -67,200 +115,144 @@ _reweighed = entry_by_entry(
 )
 
 
-class _Tokens(NamedTuple):
-    labels: Array
-    where: Array | None
-    shares: Array | None
-    """What each loss is multiplied by, if they are summed."""
+def _broadcast(operands: Operands[Params]) -> Operands[Params]:
+    """With a label and a flag for every token, a bias for every class, and wide params."""
+    (rows, columns, params), tokens = operands, operands.rows.hidden.shape[:-1]
+    labels, where = jax.tree.map(lambda x: jnp.broadcast_to(x, tokens), (rows.labels, rows.where))
+    teacher = rows.teacher_hidden, columns.teacher_kernel, columns.teacher_bias
+    hidden, kernel, bias = plainly_sharded(teacher)
 
+    def full(bias: Array | None, kernel: Any) -> Array | None:
+        return None if bias is None else jnp.broadcast_to(bias, kernel.shape[1:])
 
-def _recomputed(fun: Callable[[], T]) -> T:
-    """`fun()`, of which the backward pass keeps only what a walk saves."""
-    if jax.config.jax_disable_jit:  # `jax_debug_nans` would see each step of the recomputation
-        return fun()
-    policy = jax.checkpoint_policies.save_only_these_names(SAVED)
-    return jax.checkpoint(fun, prevent_cse=False, policy=policy)()
-
-
-def _varying_as(tree: object) -> Array:
-    """A scalar that varies across devices wherever one of the arrays does."""
-    arrays = map(jnp.asarray, plainly_sharded(jax.tree.leaves(tree)))
-    return functools.reduce(operator.or_, map(false_like, arrays))
-
-
-def _of_rows(
-    operands: Operands[Params], tokens: _Tokens, options: Options[Params, Summary]
-) -> _Found:
-    """The results for tokens that are the rows of matrices."""
-    (labels, where, shares), (hidden, kernel, _) = tokens, operands.head
-    only_walks = has_many_tokens(*hidden.shape) or bool(options.chunk_size)
-    only_walks = (only_walks and not is_followed.value) or bool(options.axis.names)
-    if isinstance(options.loss, RowLoss):
-        plans = Inputs(operands, shares, labels, where, options).plans()
-        sizes = [plan.tokens for plan in plans] + ([] if only_walks else [None])
-        heights = {hidden.shape[0] if size is None else size for size in sizes}
-        loss, params = options.loss.trace(heights, operands, _varying_as((operands, tokens)))
-        operands, options = (
-            operands._replace(params=cast(Params, params)),
-            replace(options, loss=loss),
-        )
-
-    def walk() -> _Found:
-        found = walked(operands, shares, labels=labels, where=where, options=options)
-        return options.axis.sum(found)
-
-    def at_once(where: Array | None = where) -> _Found:
-        inputs = Inputs(operands, shares, labels, where, options)
-        results, aux = all_logits.at_once(
-            options.loss, inputs.rows, inputs.columns, operands.params
-        )
-        return results if shares is None else Results(_weighted(results.losses, shares).sum()), aux
-
-    if only_walks:
-        return walk()
-    if is_followed.value:  # by a `linear_loss` whose function calls this loss
-        return zero_rows(at_once(None), where if shares is None else None)
-    # All logits are smaller than a gradient of the kernel for each lane of a `vmap`.
-    shared = lanes_share(kernel, (operands, tokens)) & is_differentiated(kernel)
-    # On JAX 0.10 a branch would hand the kernel on as its own residual, which a `scan` stacks.
-    return _recomputed(lambda: lax.cond(shared, at_once, walk))
-
-
-def _on_one_device(
-    operands: Operands[Params], tokens: _Tokens, options: Options[Params, Summary]
-) -> _OfDevice:
-    """The sum of the losses if there are shares, and the results for each token."""
-    shape = tokens.labels.shape
-
-    def as_rows(x: Array) -> Array:
-        rows = x.reshape(math.prod(shape), *x.shape[len(shape) :])
-        return rows if rows.ndim == 2 else rows[:, None]
-
-    operands = operands.map_heads(lambda head: head._replace(hidden=as_rows(head.hidden)))
-    operands = operands._replace(per_token=jax.tree.map(as_rows, operands.per_token))
-    results, aux = _of_rows(operands, jax.tree.map(as_rows, tokens), options)
-    total, each = (None, results) if tokens.shares is None else (results.losses, None)
-    return total, jax.tree.map(lambda x: x.squeeze(1).reshape(shape + x.shape[2:]), (each, aux))
-
-
-def _with_full_bias(head: Head) -> Head:
-    if head.bias is None:
-        return head
-    return head._replace(bias=jnp.broadcast_to(head.bias, head.kernel.shape[1:]))
-
-
-def _evenly_split(
-    split: Layout, operands: Operands[Params], tokens: _Tokens, options: Options[Params, Summary]
-) -> tuple[Operands[Params], _Tokens, Options[Params, Summary]]:
-    """With masked tokens and unused classes added, until the devices have equal shares."""
-    shape = tokens.labels.shape
-    lengths = dict(enumerate(map(split.rounded_up, split.tokens, shape)))
-    if tokens.where is None and any(n != shape[i] for i, n in lengths.items()):
-        tokens = tokens._replace(where=jnp.ones_like(tokens.labels, bool))
-        options = replace(options, skips=False)
-    operands = operands.map_heads(lambda head: head._replace(hidden=resized(head.hidden, lengths)))
-    operands = operands._replace(per_token=resized(operands.per_token, lengths))
-
-    if split.classes:  # two heads of different widths would be split at different classes
-        width = split.rounded_up(split.classes, operands.width)
-        if width != operands.width:
-            options = replace(options, num_classes=options.num_classes or operands.width)
-        operands = operands.map_heads(
-            lambda x: Head(x.hidden, resized(x.kernel, {1: width}), resized(x.bias, {0: width}))
-        )._replace(per_class=resized(operands.per_class, {0: width}))
-    return operands, resized(tokens, lengths), options
+    columns = columns._replace(bias=full(columns.bias, columns.kernel))
+    return Operands(
+        rows._replace(labels=labels, where=where, teacher_hidden=hidden),
+        columns._replace(teacher_kernel=kernel, teacher_bias=full(bias, kernel)),
+        jax.tree.map(lambda x: x.astype(operands.dtype), params),
+    )
 
 
 def _run(
     operands: Operands[Params],
     weights: Array | None,
     *,
-    labels: Array,
-    where: Array | None,
     options: Options[Params, Summary],
     reduction: str,
+    may_be_mapped: bool,
     split: Layout | None,
+    split_if_mapped: Layout | None,
 ) -> _Found:
-    dtype, shape = operands.dtype, operands.head.hidden.shape[:-1]
-    params, weights = jax.tree.map(lambda x: x.astype(dtype), (operands.params, weights))
-    labels, where, weights = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, shape), (labels, where, weights)
-    )
+    operands, dtype = _broadcast(operands), operands.dtype
+    rows, tokens = operands.rows, operands.rows.hidden.shape[:-1]
+    if weights is not None:
+        weights = jnp.broadcast_to(weights.astype(dtype), tokens)
+    given = masked(jnp.ones(tokens, dtype) if weights is None else weights, rows.where)
+    if reduction != "none":
+        shares = given
+        if reduction == "mean" and weights is None:  # the sum could overflow, so this comes first
+            shares = given * safe_div(1.0, given.sum())
+        elif reduction == "mean":
+            shares = _weighted(given, lax.stop_gradient(mean_factor(given, None, given)))
+        operands = operands._replace(rows=rows._replace(shares=shares))
 
-    operands = operands._replace(params=params, fixed=plainly_sharded(operands.fixed))
-    operands = operands.map_heads(_with_full_bias)
-    shares = masked(jnp.ones(shape, dtype) if weights is None else weights, where)
-    total_weight = shares.sum()
-    if reduction == "mean":  # the factor comes before the sum, which could overflow
-        shares = _weighted(shares, lax.stop_gradient(mean_factor(shares, None, shares)))
-
-    tokens = _Tokens(labels, where, None if reduction == "none" else shares)
-    if split is None:
-        total, (results, aux) = _on_one_device(operands, tokens, options)
+    on = functools.partial(_on_devices, operands, options, may_be_mapped)
+    if split == split_if_mapped:
+        total, (results, aux) = on(split)
     else:
-        operands, tokens, options = _evenly_split(split, operands, tokens, options)
-
-        def local(operands: Operands[Params], tokens: _Tokens, axis: ClassAxis) -> _OfDevice:
-            both = ClassAxis(options.axis.names + axis.names)
-            return _on_one_device(operands, tokens, replace(options, axis=both))
-
-        total, by_token = on_each_device(local, split, operands, tokens, options.loss.traits)
-        results, aux = resized(by_token, dict(enumerate(shape)))
+        mapped = functools.partial(lanes_share, jnp.zeros(()), rows.hidden)
+        total, (results, aux) = _either(mapped, lambda: on(split_if_mapped), lambda: on(split))
 
     if results is not None:
         losses = results.losses
-        losses = losses if weights is None else _weighted(losses, weights, where=where)
+        losses = losses if weights is None else _weighted(losses, weights, where=rows.where)
         return results._replace(losses=losses), aux
     if reduction == "mean" and weights is not None:
-        total = _reweighed(total, total_weight, lax.stop_gradient(total_weight))
+        total = _reweighed(total, given.sum(), lax.stop_gradient(given.sum()))
     return Results(cast(Array, total)), aux
 
 
 _cached_run = compiled(_run)
 
 
-def chunked(
-    op: str,
-    loss: ChunkLoss[Params, Summary] | RowLoss,
-    operands: Operands[Params],
-    *,
-    labels: ArrayLike = 0,
-    where: ArrayLike | None = None,
-    weights: ArrayLike | None = None,
-    reduction: Reduction = "none",
-    num_classes: int | None = None,
-    skips: bool = True,
-    chunk_size: int | None,
-    axis: ClassAxis = ClassAxis(),  # noqa: B008
-    logits_sharding: LogitsSharding = None,
-) -> _Found:
-    """The loss's results with and without a gradient. Both are 0 for a masked token.
+def _either(flag: Callable[[], Array], first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """One of two results, by a flag that only the transforms around the call will tell.
 
-    `weights`, `reduction`, `chunk_size` and `logits_sharding` come from the user, and are checked
-    here. `num_classes` is given only if a kernel has more columns. Without `skips`, masked tokens
-    are walked with the others.
+    Each pass finds the flag itself, so that the compiler sees a constant and drops a branch.
     """
-    if chunk_size is not None and (chunk_size := check.integer(op, "chunk_size", chunk_size)) < 1:
-        raise ValueError(f"{op}: `chunk_size` must be positive or None, got {chunk_size}")
-    if weights is not None:
-        weights = check.fitting(op, "weights", weights, operands.head.hidden.shape[:-1])
-    if isinstance(loss, RowLoss):
-        count = math.prod(operands.head.hidden.shape[:-1])
-        count = min(count, chunk_size or count) if is_static(count) else chunk_size or 2
-        loss = loss.checked(operands, count, _varying_as((operands, where, weights)))
-    lanes = max(1, count_lanes(operands.head.hidden) // count_lanes(operands.head.kernel))
-    precision = jax.config.jax_default_matmul_precision
-    options = Options(cast(Any, loss), chunk_size, axis, lanes, precision, num_classes, skips)
-    run: Callable[..., _Found] = functools.partial(_cached_run, options=options)
-    if isinstance(loss, RowLoss):  # a cache would keep its closure alive
-        run = compiled(functools.partial(_run, options=options))
-    return run(
-        operands,
-        weights,
-        labels=labels,
-        where=where,
-        reduction=check_reduction(op, reduction),
-        split=find_layout(
-            op, operands, (labels, where, weights), logits_sharding, loss.traits, axis
-        ),
-    )
+
+    def branch() -> Any:
+        return lax.cond(flag(), first, second)
+
+    if jax.config.jax_disable_jit:  # `jax_debug_nans` would see each step of the recomputation
+        return branch()
+    # On JAX 0.10 a branch would hand the kernel on as its own residual, which a `scan` stacks.
+    policy = jax.checkpoint_policies.save_only_these_names(SAVED)
+    return jax.checkpoint(branch, prevent_cse=False, policy=policy)()
+
+
+def _on_devices(
+    operands: Operands[Params],
+    options: Options[Params, Summary],
+    may_be_mapped: bool,
+    split: Layout | None,
+) -> _OfDevice:
+    if split is None:
+        return _on_one_device(operands, options, may_be_mapped)
+    padded = mesh.evenly_split(operands, split)
+    if operands.rows.where is None:
+        options = replace(options, skips=False)
+    if padded.columns.width != operands.columns.width:
+        options = replace(options, num_classes=options.num_classes or operands.columns.width)
+
+    def local(operands: Operands[Params], axis: ClassAxis) -> _OfDevice:
+        both = ClassAxis(options.axis.names + axis.names)
+        return _on_one_device(operands, replace(options, axis=both), may_be_mapped)
+
+    total, by_token = mesh.on_each_device(local, padded, split, options.loss)
+    return total, mesh.resized(by_token, dict(enumerate(operands.rows.hidden.shape[:-1])))
+
+
+def _on_one_device(
+    operands: Operands[Params], options: Options[Params, Summary], may_be_mapped: bool
+) -> _OfDevice:
+    tokens = operands.rows.hidden.shape[:-1]
+
+    def as_matrix(x: Array) -> Array:
+        return x.reshape(math.prod(tokens), math.prod(x.shape[len(tokens) :]))
+
+    operands = operands._replace(rows=jax.tree.map(as_matrix, operands.rows))
+    results, aux = _of_matrices(operands, options, may_be_mapped)
+    total, each = (None, results) if operands.rows.shares is None else (results.losses, None)
+    return total, jax.tree.map(lambda x: x.squeeze(1).reshape(tokens + x.shape[2:]), (each, aux))
+
+
+def _of_matrices(
+    operands: Operands[Params], options: Options[Params, Summary], may_be_mapped: bool
+) -> _Found:
+    rows, kernel = operands.rows, operands.columns.kernel
+    few = not plan.has_many_tokens(*rows.hidden.shape) and not options.chunk_size
+    only_tiles = not ((few and may_be_mapped) or is_followed.value) or bool(options.axis.names)
+    if options.loss.needs_all == "classes":
+        sizes = plan.choose(describe(operands, nones(operands), options)).forward
+        heights = {rows.hidden.shape[0] if x.tokens is None else x.tokens for x in sizes}
+        heights |= set() if only_tiles else {rows.hidden.shape[0]}
+        loss, params = options.loss.traced(heights, operands, varying_as(operands))
+        operands, options = operands._replace(params=params), replace(options, loss=loss)
+
+    def tiled() -> _Found:
+        return options.axis.sum(in_tiles(operands, options=options))
+
+    def at_once(where: Array | None = rows.where) -> _Found:
+        given = numbered(operands._replace(rows=rows._replace(where=where)), options)
+        results, aux = all_logits.at_once(options.loss, given)
+        if rows.shares is not None:
+            results = Results(_weighted(results.losses, rows.shares).sum())
+        return results, aux
+
+    if only_tiles:
+        return tiled()
+    if is_followed.value:  # by a `linear_loss` whose function calls this loss
+        return zero_rows(at_once(None), rows.where if rows.shares is None else None)
+    # All logits are smaller than a gradient of the kernel for each lane of a `vmap`.
+    return _either(lambda: lanes_share(kernel, operands) & is_differentiated(kernel), at_once, tiled)

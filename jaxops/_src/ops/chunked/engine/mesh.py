@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,14 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import is_static, masked
 from jaxops._src.core.dtypes import is_key
-from jaxops._src.core.lanes import count_lanes
 from jaxops._src.core.sharding import AxisName, auto_partitioned, layout, vary_together
 from jaxops._src.numerics.guarded import safe_div
-from jaxops._src.ops.chunked.engine.loss import Head, Operands, Params, Part, Traits
+from jaxops._src.ops.chunked.engine.loss import ChunkLoss
+from jaxops._src.ops.chunked.engine.operands import Operands, Params
+from jaxops._src.programs.control_flow import equations
 
 T = TypeVar("T")
 U = TypeVar("U")
-Tree = TypeVar("Tree")
 _Names = tuple[Hashable, ...]
 LogitsSharding = NamedSharding | PartitionSpec | None
 
@@ -64,7 +64,7 @@ class ClassAxis(NamedTuple):
         """The sum over the devices."""
         return lax.psum(tree, self.names) if self.names else tree
 
-    def merge(self, part: Part, merge: Callable[[Part, Part], Part]) -> Part:
+    def merge(self, part: T, merge: Callable[[T, T], T]) -> T:
         """Merges the summaries of all devices."""
         if not self.names:
             return part
@@ -75,7 +75,7 @@ class ClassAxis(NamedTuple):
         )
         first, others = (jax.tree.map(operator.itemgetter(i), parts) for i in (0, slice(1, None)))
         whole = lax.scan(lambda a, b: (merge(a, b), None), first, others, unroll=8)[0]
-        return jax.tree.map(lambda x, model: vary_together([x, model])[0], whole, part)
+        return jax.tree.map(lambda x, own: vary_together([x, own])[0], whole, part)
 
     def balance(self, dhidden: Array, kernel: Array) -> Array:
         """Another share of the same sum of gradients, which can be rounded before it is sent.
@@ -123,11 +123,12 @@ class Layout(NamedTuple):
         return length + -length % _parts(self.mesh, names)
 
 
-def resized(tree: Tree, lengths: dict[int, int]) -> Tree:
+def resized(tree: T, lengths: dict[int, int]) -> T:
     """The arrays, with the ends of some axes cut off or filled with zeros."""
 
     def resize(x: Array) -> Array:
-        changes = [(0, lengths.get(i, n) - n, 0) for i, n in enumerate(x.shape)]
+        wanted = {axis % x.ndim: length for axis, length in lengths.items()}
+        changes = [(0, wanted.get(i, n) - n, 0) for i, n in enumerate(x.shape)]
         if all(change == 0 for _, change, _ in changes):
             return x
         if is_key(x):
@@ -135,12 +136,23 @@ def resized(tree: Tree, lengths: dict[int, int]) -> Tree:
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         mesh = jax.typeof(x).sharding.mesh
         splits = [
-            entry if lengths.get(i, 0) % _parts(mesh, _names(entry)) == 0 else None
+            entry if wanted.get(i, 0) % _parts(mesh, _names(entry)) == 0 else None
             for i, entry in enumerate(layout(x))
         ]
         return auto_partitioned(lambda x: lax.pad(x, jnp.zeros((), x.dtype), changes), [x], splits)
 
     return jax.tree.map(resize, tree)
+
+
+def evenly_split(operands: Operands[Params], split: Layout) -> Operands[Params]:
+    """With masked tokens and unused classes added, until the devices have equal shares."""
+    (rows, columns, params), tokens = operands, operands.rows.hidden.shape[:-1]
+    lengths = dict(enumerate(map(split.rounded_up, split.tokens, tokens)))
+    if rows.where is None and any(n != tokens[i] for i, n in lengths.items()):
+        rows = rows._replace(where=jnp.ones(tokens, bool))
+    if split.classes:  # two kernels of different widths would be split at different classes
+        columns = resized(columns, {-1: split.rounded_up(split.classes, columns.width)})
+    return Operands(resized(rows, lengths), columns, params)
 
 
 def _mesh(op: str, arrays: Sequence[object], given: LogitsSharding) -> Mesh | AbstractMesh | None:
@@ -216,26 +228,40 @@ def _share_out(
     return [tuple(sorted(names, key=wish.index)) for names, wish in zip(taken, wishes, strict=True)]
 
 
+def _is_named_by_a_vmap(mesh: Mesh | AbstractMesh) -> bool:
+    """Whether a `vmap` has an axis for its `spmd_axis_name`, even beyond a `jit`.
+
+    A `shard_map` sums the gradient of a replicated argument over all other axes.
+    """
+    whole = PartitionSpec()
+    same = jax.shard_map(lambda x: x, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    sums = (x for x in equations(jax.make_jaxpr(jax.grad(same))(1.0)) if x.primitive.name == "psum")
+    return not set(mesh.auto_axes) <= {name for eqn in sums for name in eqn.params["axes"]}
+
+
 def find_layout(
     op: str,
+    loss: ChunkLoss[Params, Any],
     operands: Operands[Params],
-    others: object,
+    weights: object,
     given: LogitsSharding,
-    traits: Traits,
     axis: ClassAxis,
+    *,
+    mapped: bool,
 ) -> Layout | None:
     """How the logits are split, or `None` if the call is to run as on one device.
 
     `logits_sharding` decides if it is given. Else the types of `hidden` and `kernel` tell the
-    explicit axes, and the automatic ones are taken to split the tokens.
+    explicit axes, and the automatic ones are taken to split the tokens. If `hidden` is `mapped` by
+    a `vmap`, they most likely split its lanes instead.
     """
-    hidden, kernel, _ = operands.head
-    mesh = _mesh(op, jax.tree.leaves((operands, others)), given)
+    hidden, kernel = operands.rows.hidden, operands.columns.kernel
+    mesh = _mesh(op, jax.tree.leaves((operands, weights)), given)
     if given is not None:
         *tokens, classes = _given_axes(op, given, mesh, hidden.ndim)
     elif mesh is not None:
-        # The lanes of a `vmap` are most likely the batch that those axes split.
-        guessed = mesh.auto_axes if count_lanes(hidden) == 1 else ()
+        guessed = () if mapped or mesh.manual_axes else mesh.auto_axes
+        guessed = () if guessed and _is_named_by_a_vmap(mesh) else guessed
         tokens = [_names(entry) + guessed for entry in layout(hidden)[:-1]]
         classes = sum(map(_names, reversed(layout(kernel))), ())
     if mesh is None:
@@ -243,15 +269,15 @@ def find_layout(
     if mesh.manual_axes:  # JAX cannot differentiate a `shard_map` inside another
         return Layout(mesh, (), ()) if mesh.explicit_axes else None
 
-    if traits.reads_rows:  # every device takes all classes, and so may take fewer tokens
+    if loss.needs_all == "classes":  # so that every device may take fewer tokens
         tokens, classes = [*tokens[:-1], *(names + classes for names in tokens[-1:])], ()
-        tokens = [tuple(x for x in names if x not in traits.closure_axes) for names in tokens]
+        tokens = [tuple(x for x in names if x not in loss.closure_axes) for names in tokens]
     used = _share_out(mesh, tokens, hidden.shape)
-    if traits.reads_columns:  # every device takes all tokens, and some of the classes
+    if loss.needs_all == "tokens":  # so that every device takes only some of the classes
         used, classes = [()] * len(used), sum(used, ()) + classes
     free = tuple(x for x in classes if x not in sum(used, ()))
     # Padding a slice of the vocabulary would shift the classes of the next.
-    (classes,) = _share_out(mesh, [free], [operands.width], pads=not axis.names)
+    (classes,) = _share_out(mesh, [free], [operands.columns.width], pads=not axis.names)
     return (
         Layout(mesh, tuple(used), classes) if any(used) or classes or mesh.explicit_axes else None
     )
@@ -274,44 +300,35 @@ def _has_lanes_on_an_axis(mesh: Mesh | AbstractMesh) -> bool:
 
 
 def on_each_device(
-    fun: Callable[[Operands[Params], T, ClassAxis], tuple[Array | None, U]],
-    split: Layout,
+    fun: Callable[[Operands[Params], ClassAxis], tuple[Array | None, U]],
     operands: Operands[Params],
-    by_token: T,
-    traits: Traits,
+    split: Layout,
+    loss: ChunkLoss[Params, Any],
 ) -> tuple[Array | None, U]:
-    """Runs `fun(operands, by_token, axis) -> (a sum, results for each token)` on every device."""
-    mesh, tokens = split.mesh, split.token_names
+    """Runs `fun(operands, axis) -> (a sum, results for each token)` on every device."""
+    mesh, tokens, has_closure = split.mesh, split.token_names, loss.needs_all == "classes"
 
-    def unsplit(operands: Operands[Params], by_token: T) -> tuple[Array | None, U]:
-        return fun(operands, by_token, ClassAxis())
+    def unsplit(operands: Operands[Params]) -> tuple[Array | None, U]:
+        return fun(operands, ClassAxis())
 
     def like_hidden(total: Array | None, results: U) -> tuple[Array | None, U]:
-        sharding = NamedSharding(mesh, PartitionSpec(*layout(operands.head.hidden)[:-1]))
+        sharding = NamedSharding(mesh, PartitionSpec(*layout(operands.rows.hidden)[:-1]))
         return total, jax.reshard(results, sharding) if mesh.explicit_axes else results
 
     whole = NamedSharding(mesh, PartitionSpec())
     if mesh.manual_axes:
-        return unsplit(*jax.reshard((operands, by_token), whole))
+        return unsplit(jax.reshard(operands, whole))
     if not (tokens or split.classes) or _has_lanes_on_an_axis(mesh):
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            if traits.reads_rows:  # a closure is typed for this mesh, and works under no other
-                return like_hidden(*unsplit(*jax.reshard((operands, by_token), whole)))
+            if has_closure:  # it is typed for this mesh, and works under no other
+                return like_hidden(*unsplit(jax.reshard(operands, whole)))
             # Loops that gather and slice have no one right explicit sharding.
             automatic = jax.sharding.auto_axes(unsplit, axes=mesh.explicit_axes, out_sharding=whole)
-            return like_hidden(*automatic(operands, by_token))
+            return like_hidden(*automatic(operands))
 
-    def specs(tree: Tree, *axes: _Names) -> Tree:
+    def spec(x: Array, *axes: _Names) -> PartitionSpec:
         # The gradient of a `reduced` operand stays on the device that formed it.
-        return jax.tree.map(
-            lambda x: _spec(axes).update(reduced=jax.typeof(x).sharding.spec.reduced & {*tokens}),
-            tree,
-        )
-
-    def head_specs(head: Head) -> Head:
-        hidden, kernel, bias = head
-        classes = split.classes
-        return Head(specs(hidden, *split.tokens), specs(kernel, (), classes), specs(bias, classes))
+        return _spec(axes).update(reduced=jax.typeof(x).sharding.spec.reduced & {*tokens})
 
     def explicit(entry: object) -> _Names:
         return tuple(name for name in _names(entry) if name in mesh.explicit_axes)
@@ -320,44 +337,43 @@ def on_each_device(
         axes = list(map(explicit, spec.partitions))
         return jax.reshard(x, NamedSharding(mesh, _spec(axes).update(reduced=spec.reduced)))
 
-    def local(operands: Operands[Params], by_token: T) -> tuple[Array | None, U]:
-        total, results = fun(operands, by_token, ClassAxis(split.classes))
+    def local(operands: Operands[Params]) -> tuple[Array | None, U]:
+        total, results = fun(operands, ClassAxis(split.classes))
         return (lax.psum(total, tokens) if tokens and total is not None else total), results
 
-    operand_specs = operands.map_heads(head_specs)._replace(
-        params=specs(operands.params),
-        per_token=specs(operands.per_token, *split.tokens),
-        per_class=specs(operands.per_class, split.classes),
+    specs = Operands(
+        jax.tree.map(lambda x: spec(x, *split.tokens), operands.rows),
+        jax.tree.map(lambda x: spec(x, *[()] * (x.ndim - 1), split.classes), operands.columns),
+        jax.tree.map(spec, operands.params),
     )
-    args, in_specs = (operands, by_token), (operand_specs, specs(by_token, *split.tokens))
-    args = jax.tree.map(placed, args, in_specs) if mesh.explicit_axes else args
-    if traits.reads_rows:
-        return like_hidden(*_in_lanes(unsplit, split, args, in_specs))
+    args = jax.tree.map(placed, operands, specs) if mesh.explicit_axes else operands
+    if has_closure:
+        return like_hidden(*_as_a_vmap(unsplit, split, args, specs))
     out_specs = PartitionSpec(), _spec(split.tokens)
     return like_hidden(
-        *jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
+        *jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=out_specs)(args)
     )
 
 
-def _in_lanes(
-    fun: Callable[..., tuple[Array | None, U]], split: Layout, args: T, specs: T
+def _as_a_vmap(
+    fun: Callable[[T], tuple[Array | None, U]], split: Layout, args: T, specs: T
 ) -> tuple[Array | None, U]:
-    """As under a `shard_map`, but with a lane of a `vmap` for each device.
+    """As under a `shard_map`, but by a `vmap` over an axis with an entry for each device.
 
     The user's function may close over arrays, which JAX does not allow inside a `shard_map` on an
-    explicit mesh. All lanes take as many steps as the busiest, for which they would wait anyway.
+    explicit mesh. All devices take as many steps as the busiest, for which they would wait anyway.
     """
-    mesh, names, lanes = split.mesh, split.token_names, PartitionSpec(split.token_names)
+    mesh, names, stacked = split.mesh, split.token_names, PartitionSpec(split.token_names)
 
-    @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=lanes)
+    @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=stacked)
     def spread(args: T) -> T:
         args = jax.tree.map(lambda x: vary_together([x, lax.axis_index(names)])[0], args)
         return jax.tree.map(lambda x: x[None], args)
 
-    @jax.shard_map(mesh=mesh, in_specs=lanes, out_specs=(PartitionSpec(), _spec(split.tokens)))
+    @jax.shard_map(mesh=mesh, in_specs=stacked, out_specs=(PartitionSpec(), _spec(split.tokens)))
     def collect(found: tuple[Array | None, U]) -> tuple[Array | None, U]:
         total, results = jax.tree.map(operator.itemgetter(0), found)
         return lax.psum(total, names), results
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return collect(jax.vmap(lambda args: fun(*args))(spread(args)))
+        return collect(jax.vmap(fun)(spread(args)))
