@@ -50,7 +50,7 @@ def main():
     parser.add_argument("--accumulate", type=int, default=2, help="micro-batches in a step")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="0 trains everything")
     devices = jax.device_count()
-    parser.set_defaults(batch=max(8, 2 * devices))
+    parser.set_defaults(batch=max(8, 2 * devices), length=256)
     args = parser.parse_args()
     if args.accumulate < 1 or args.lora < 0:
         parser.error("--accumulate must be positive, and --lora must not be negative")

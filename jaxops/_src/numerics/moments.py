@@ -71,13 +71,14 @@ def _sixteenth(slices: Slices) -> Slices:
     return part
 
 
-def _small_square(x: Array) -> Array:
-    return jnp.square(x * _SHRINK)
+def _small_square(x: Array, center: Center | None) -> Array:
+    # With the whole center for its operand, this pass shares no array with that for the offset.
+    return jnp.square((x if center is None else x - center.pivot) * _SHRINK)
 
 
 def mean_square(slices: Slices, center: Center | None) -> Array:
     """The mean of the squared deviations: the biased variance, if there is a center."""
-    about_pivot = slices.mean(Lazy(_small_square, from_pivot(slices.x, center))) / _SHRINK**2
+    about_pivot = slices.mean(Lazy(_small_square, slices.x, center)) / _SHRINK**2
     if center is None:
         return about_pivot
     variance = about_pivot - jnp.square(center.offset)

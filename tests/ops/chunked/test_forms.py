@@ -271,7 +271,8 @@ def test_a_kernel_of_zeros_rounds_every_label_alike(rng, settings, walk):
 def test_smoothing_in_one_pass(rng, settings, walk, devices):
     tokens, reduction, learns, form = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens * (1 if devices == 1 else 2), 190)
-    kernel += jnp.bfloat16(normal(rng, FEATURES, 1) / 4)  # which cancels in the gradient
+    if form is GRADIENTS:  # as in the test of what all classes share
+        kernel += jnp.bfloat16(normal(rng, FEATURES, 1) / 4)
     bias, where, labels = normal(rng, 190), rng.uniform(size=len(labels)) < 0.8, labels | 1
     split = None if devices == 1 else NamedSharding(mesh(data=2, model=2), P("data", "model"))
     options = {"label_smoothing": 0.3, "z_loss": 1e-3}

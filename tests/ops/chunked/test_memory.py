@@ -111,3 +111,20 @@ def test_evaluation_under_vmap_does_not_hold_all_logits(features, inner):
         return jax.vmap(inner(MEAN), (0, None, 0))(*lanes)
 
     assert temporaries(evaluate, *_shapes(4096, features, 32_768)) < 4 * 4096 * 32_768 / 3
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_a_kernel_of_one_byte_is_converted_a_tile_at_a_time(dtype):
+    hidden, kernel, labels = _shapes(8192, 1536, 151_936)
+    needed = temporaries(jax.grad(MEAN), hidden, kernel.update(dtype=dtype), labels)
+    assert needed < 4 * kernel.size * (1 / 8 if on_cpu() else 1)
+
+
+@pytest.mark.parametrize("inner", [jax.jit, jax.checkpoint], ids=["jit", "checkpoint"])
+def test_lanes_share_the_gradient_of_a_kernel_beyond_a_transform(inner):
+    def loss(hidden, kernel, labels):
+        lanes = hidden.reshape(8, 16, 2048), kernel, labels.reshape(8, 16)
+        return jax.vmap(inner(MEAN), (0, None, 0))(*lanes).sum()
+
+    needed = temporaries(jax.grad(loss, (0, 1)), *_shapes(128, 2048, 32_768))
+    assert needed < 2 * 4 * 2048 * 32_768

@@ -365,14 +365,33 @@ def test_a_shard_map_that_takes_only_some_axes(batch, kind, reduction):
     close(found, _run(lambda *args: _stock(*args).sum(), batch)[0], *LOOSE)
 
 
-def test_lanes_that_are_the_split_batch_stay_in_place(batch):
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    "between", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "checkpoint"]
+)
+@pytest.mark.parametrize("name", [None, "data"])
+def test_lanes_that_are_the_split_batch_stay_in_place(batch, between, name):
     hidden, kernel, bias, labels = batch
-    lanes = hidden.reshape(4, 4, 6), kernel, bias, labels.reshape(4, 4)
-    placed = _placed(mesh(data=4), (P("data"), P(), P(), P("data")), *lanes)
-    mapped = jax.vmap(_ours, (0, None, None, 0), spmd_axis_name="data")
-    found, moves = _run(mapped, placed)
+    lanes = hidden.reshape(2, 8, 6), kernel, bias, labels.reshape(2, 8)
+    placed = _placed(mesh(data=2), (P("data"), P(), P(), P("data")), *lanes)
+    found, moves = _run(jax.vmap(between(_ours), (0, None, None, 0), spmd_axis_name=name), placed)
     close(found, _run(_stock, lanes)[0], *LOOSE)
     assert moves == []
+    assert found[0].sharding.is_equivalent_to(placed[3].sharding, 2)
+
+
+def test_few_tokens_leave_each_device_a_share_of_the_kernel(rng):
+    args = normal(rng, 8, 64), normal(rng, 64, 1024), normal(rng, 1024), rng.integers(1024, size=8)
+    placed = _placed(mesh(data=4), (P("data"), P(None, "data"), P("data"), P("data")), *args)
+
+    def step(*args):
+        ours = partial(linear_cross_entropy, labels=args[3], reduction="mean")
+        return pull(lambda hidden, kernel, bias: ours(hidden, kernel, bias=bias), *args[:3])
+
+    expected = run(lambda x, w, bias: head_cross_entropy(x, w, args[3], bias).mean(), *args[:3])
+    compiled = jax.jit(step).lower(*placed).compile()
+    close(compiled(*placed), expected, *LOOSE)
+    assert "[64,1024]" not in compiled.as_text()
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,8 @@ def linear_cross_entropy(
         logits_sharding: How a mesh would split the logits, such as `P("data", None, "model")`.
             Each device then walks its own share. A `NamedSharding` needs no `jax.set_mesh`. By
             default, the types of `hidden` and `kernel` decide for the explicit axes of a mesh, and
-            its automatic axes are taken to split the tokens. So pass this for tensor parallelism
-            on an automatic mesh, or the kernel is gathered.
+            its automatic axes split the tokens, unless those are few. So pass this for tensor
+            parallelism on an automatic mesh, or the kernel is gathered.
 
     See also:
         `softmax_cross_entropy`, `linear_token_stats`, `linear_loss`

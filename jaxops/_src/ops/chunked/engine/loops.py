@@ -70,17 +70,21 @@ def _loop(
     steps, overlap = (length - 1) // size + 1, not is_static(length) or length % size != 0
 
     @jax.checkpoint  # or second derivatives would keep every logit
-    def body(state: tuple[Array, T], flag: Array | None) -> tuple[tuple[Array, T], None]:
+    def body(state: tuple[Array, T], index: Array) -> tuple[tuple[Array, T], None]:
         done, carry = state  # XLA:GPU sees through a counter, and slices without a kernel
         first = size * (jnp.int32(steps - 1) - done if overlap else done)
         start = jnp.minimum(first, length - size) if overlap else first
         start = platform.waiting_for(carry, start) if unrolled else start
         window = Window(-axis, size, start, first if overlap else None)
-        if flag is None:
+        if runs is None:
             return (done + 1, step(carry, window)), None
-        return (done + 1, lax.cond(flag, lambda c: step(c, window), lambda c: c, carry)), None
+        return (
+            done + 1,
+            lax.cond(runs[index], lambda c: step(c, window), lambda c: c, carry),
+        ), None
 
-    return lax.scan(body, (jnp.zeros((), jnp.int32), carry), runs, steps, overlap, unrolled)[0][1]
+    start = jnp.zeros((), jnp.int32), carry
+    return lax.scan(body, start, jnp.arange(steps), reverse=overlap, unroll=unrolled)[0][1]
 
 
 def over_classes(

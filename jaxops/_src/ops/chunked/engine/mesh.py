@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import is_static, masked
 from jaxops._src.core.dtypes import is_key
+from jaxops._src.core.selective import is_seen_differentiated
 from jaxops._src.core.sharding import AxisName, auto_partitioned, layout, vary_together
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.ops.chunked.engine.loss import ChunkLoss
@@ -239,6 +240,13 @@ def _is_named_by_a_vmap(mesh: Mesh | AbstractMesh) -> bool:
     return not set(mesh.auto_axes) <= {name for eqn in sums for name in eqn.params["axes"]}
 
 
+def _has_few_tokens(hidden: Array, kernel: Array) -> bool:
+    """Whether gathering all tokens costs less than holding all of the kernel, and its gradient."""
+    count, width = math.prod(hidden.shape[:-1]), kernel.shape[1]
+    ratio = 16 if is_seen_differentiated(kernel) else 128
+    return is_static(count, width) and ratio * count <= width
+
+
 def find_layout(
     op: str,
     loss: ChunkLoss[Params, Any],
@@ -252,8 +260,8 @@ def find_layout(
     """How the logits are split, or `None` if the call is to run as on one device.
 
     `logits_sharding` decides if it is given. Else the types of `hidden` and `kernel` tell the
-    explicit axes, and the automatic ones are taken to split the tokens. If `hidden` is `mapped` by
-    a `vmap`, they most likely split its lanes instead.
+    explicit axes, and the automatic ones are taken to split the tokens, or the classes if those are
+    far more. If `hidden` is `mapped` by a `vmap`, they most likely split its lanes instead.
     """
     hidden, kernel = operands.rows.hidden, operands.columns.kernel
     mesh = _mesh(op, jax.tree.leaves((operands, weights)), given)
@@ -262,8 +270,9 @@ def find_layout(
     elif mesh is not None:
         guessed = () if mapped or mesh.manual_axes else mesh.auto_axes
         guessed = () if guessed and _is_named_by_a_vmap(mesh) else guessed
-        tokens = [_names(entry) + guessed for entry in layout(hidden)[:-1]]
-        classes = sum(map(_names, reversed(layout(kernel))), ())
+        few = guessed and loss.needs_all is None and _has_few_tokens(hidden, kernel)
+        tokens = [_names(entry) + (() if few else guessed) for entry in layout(hidden)[:-1]]
+        classes = sum(map(_names, reversed(layout(kernel))), ()) + (guessed if few else ())
     if mesh is None:
         return None
     if mesh.manual_axes:  # JAX cannot differentiate a `shard_map` inside another

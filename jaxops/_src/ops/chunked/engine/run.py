@@ -255,4 +255,6 @@ def _of_matrices(
     if is_followed.value:  # by a `linear_loss` whose function calls this loss
         return zero_rows(at_once(None), rows.where if rows.shares is None else None)
     # All logits are smaller than a gradient of the kernel for each lane of a `vmap`.
-    return _either(lambda: lanes_share(kernel, operands) & is_differentiated(kernel), at_once, tiled)
+    return _either(
+        lambda: lanes_share(kernel, operands) & is_differentiated(kernel), at_once, tiled
+    )
