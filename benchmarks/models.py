@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
@@ -63,6 +64,26 @@ def _tied(name: str, sizes: Sizes) -> Case:
 
     case = _head(name, sizes, wrap=lambda fun: lambda x, table, y: fun(x, table.T, y))
     return replace(case, inputs=inputs)
+
+
+def _smoothed() -> Case:
+    def stock(hidden: Any, kernel: Any, targets: Any) -> Any:
+        logits = (hidden @ kernel).astype(jnp.promote_types(hidden.dtype, jnp.float32))
+        at_label = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(1)
+        return (jax.nn.logsumexp(logits, 1) - 0.9 * at_label - 0.1 * logits.mean(1)).mean()
+
+    ours = partial(_MEAN, label_smoothing=0.1)
+    return Case("head[small, mean, smoothing]", "real", partial(_inputs, SMALL), ours, stock, 2)
+
+
+def _quantized() -> Case:
+    def inputs(rng: Rng, size: Size) -> list[Any]:
+        hidden, kernel, targets = _inputs(Sizes(8192, 1536, 151_936), rng, size)
+        if rng is None:
+            return [hidden, kernel.update(dtype=jnp.int8), targets]
+        return [hidden / 64, (64 * kernel).clip(-127, 127).astype(jnp.int8), targets]
+
+    return replace(_head("frozen, int8", SMALL, learned=1), inputs=inputs)
 
 
 def _in_eight_lanes(fun: Function) -> Function:
@@ -137,6 +158,8 @@ MODELS = [
     _head("small, evaluation", SMALL, learned=0),
     _head("small, evaluation, vmap", SMALL, learned=0, wrap=_in_eight_lanes),
     _head("small, mean, vmap", SMALL, wrap=_in_eight_lanes),
+    _smoothed(),
+    _quantized(),
 ]
 for _features in (896, 4096):
     MODELS += [

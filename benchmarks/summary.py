@@ -15,7 +15,9 @@ MEASURED = (
 ESTIMATED = (
     "head[small, mean]",
     "head[small, per token]",
+    "head[small, mean, smoothing]",
     "head[small, frozen, mean]",
+    "head[frozen, int8]",
     "head[8 cards, FSDP, auto]",
     "head[small, mean, vmap]",
     "head[policy gradient, 896 features]",

@@ -214,7 +214,7 @@ def head_gradients(
         dhidden = _without_padding(dhidden, operand, columns) if padded else dhidden
         if slopes:
             at = kernel.T.at[slopes.positions[:, 0]].get(mode="clip", wrap_negative_indices=False)
-            at = masked(at.astype(dtype), slopes.positions >= 0)
+            at = masked(at, slopes.positions >= 0).astype(dtype)
             dhidden = slopes.scale * (dhidden + slopes.rounding * at)
         dhidden = zero_unused(dhidden, idle)
     if slopes:
