@@ -28,6 +28,7 @@ from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
 from benchmarks.steps import STEPS
 from benchmarks.summary import summary
+from benchmarks.wide import AGAINST_A_LOOP, AT_REAL_SIZE
 
 # Without these, glibc returns every large array to the system, and the page faults of taking
 # it back outweigh the op. It reads them when a process starts.
@@ -36,7 +37,7 @@ _ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_ARENA_MAX": "1",
 }
-_ALL = CASES + CHUNKED + STEPS + GUARDED + MODELS
+_ALL = CASES + CHUNKED + STEPS + GUARDED + AGAINST_A_LOOP + MODELS + AT_REAL_SIZE
 
 
 def _arguments() -> argparse.Namespace:
@@ -73,7 +74,8 @@ def _arguments() -> argparse.Namespace:
     except re.error as error:
         parser.error(f"--op must be a regular expression: {error}")
     if args.target:  # an estimate knows neither cuSOLVER nor how many chunks a mask would skip
-        args.cases = [c for c in args.cases if c.group not in ("step", "matrix") and not c.masked]
+        only_run = ("step", "matrix", "chunk")
+        args.cases = [c for c in args.cases if c.group not in only_run and not c.masked]
     else:  # meshes are only estimated
         args.cases = [c for c in args.cases if c.mesh is None]
     if not args.cases:
@@ -105,10 +107,8 @@ def _machine() -> dict[str, Any]:
 def _settings(case: Case, args: argparse.Namespace) -> Iterator[tuple[str, str, list[str]]]:
     """The size, dtype and entrants of each race. The slow ones run in the main setting only."""
     names = [name for name in ENTRANTS if name not in args.skip]
-    if case.group in (
-        "step",
-        "guard",
-    ):  # in bfloat16 each layer rounds, so float64 could not vouch for it
+    # In bfloat16 each layer of these rounds, so float64 could not vouch for it.
+    if case.group in ("step", "guard", "chunk"):
         yield args.sizes[-1], "float32", names
         return
     if case.group == "real":

@@ -85,7 +85,7 @@ def stock_in_float32(problem: Problem) -> Entrant | None:
 def roofline(problem: Problem) -> Entrant | None:
     """A program that reads and writes the same large arrays, with next to no arithmetic."""
     if (
-        problem.case.group in ("chunked", "matrix", "step", "guard", "real")
+        problem.case.group in ("chunked", "matrix", "step", "guard", "chunk", "real")
         or problem.case.name == "embed"
     ):
         return None

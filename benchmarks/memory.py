@@ -14,9 +14,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.cases import OTHER_STOCK, Case, Function
+from benchmarks.cases import OTHER_STOCK, SIZES, Case, Function
 from benchmarks.chunked import CHUNKED, Sizes
 from benchmarks.report import number, table
+from benchmarks.wide import AGAINST_A_LOOP, PLAIN
 
 _LANES = 8
 _GROWTH = [(1, 1), (10, 1), (1, 10), (10, 10)]
@@ -99,6 +100,11 @@ def _row(case: Case, measures: Iterator[Callable[[Function], int]]) -> list[str]
     return [f"`{case.name}`", *(" / ".join(map(number, pair)) for pair in pairs)]
 
 
+def _with_and_without_chunk(case: Case) -> list[str]:
+    args, forms = case.inputs(None, SIZES["16M"]), (case.ours, case.stock, case.rivals[PLAIN])
+    return [f"`{case.name}`", *(number(temporaries(fun, case, args) / 2**20) for fun in forms)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--op", default="", metavar="REGEX", help="only the cases that match")
@@ -120,6 +126,9 @@ def main() -> None:
     print(table(["", *SETTINGS], map(settings, cases)))
     print("Multiples of 4096 tokens or pairs, and of 32,768 classes, at 256 features:\n")
     print(table(["", *(f"{a}, {b}" for a, b in _GROWTH)], map(growth, cases)))
+    print("Under `chunk`, by a hand-written loop, and plainly:\n")
+    wide = (case for case in AGAINST_A_LOOP if re.search(pattern, case.name))
+    print(table(["", "jaxops", "by hand", PLAIN], map(_with_and_without_chunk, wide)))
 
 
 if __name__ == "__main__":

@@ -128,7 +128,8 @@ def race(problem: Problem, names: Collection[str], rounds: int) -> dict[str, dic
     # Products are timed at the device's default precision, which may be too coarse to check.
     precision = (
         "highest"
-        if problem.case.group in ("chunked", "matrix", "step", "guard") and not problem.real
+        if problem.case.group in ("chunked", "matrix", "step", "guard", "chunk")
+        and not problem.real
         else None
     )
     for name in names:
@@ -166,7 +167,7 @@ def overheads(case: Case, size: str, rounds: int) -> dict[str, dict[str, float]]
         {k: compile_seconds(f, problem) for k, f in forms.items()} for _ in range(min(rounds, 2))
     ]
     found = {"compile": {name: min(times[name] for times in compiles) for name in forms}}
-    if case.group not in ("step", "guard"):
+    if case.group not in ("step", "guard", "chunk"):
         calls = {name: partial(ready, fun, *tiny) for name, fun in forms.items()}
         calls["jax.nn.sigmoid"] = partial(ready, jax.nn.sigmoid, tiny[0])
         found["eager"] = median_seconds(calls, 3 * rounds)

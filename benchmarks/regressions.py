@@ -14,6 +14,7 @@ from benchmarks.cases import REAL
 from benchmarks.estimates import compile_rows, figures
 from benchmarks.guarded import GUARDED
 from benchmarks.models import MODELS
+from benchmarks.wide import AT_REAL_SIZE
 
 _SLACK = 1.01
 Figures = dict[str, dict[str, int]]
@@ -41,7 +42,7 @@ def main() -> int:
         if not file.exists():
             return 0
     found: Figures = {}
-    for case in MODELS + GUARDED:
+    for case in MODELS + GUARDED + AT_REAL_SIZE:
         if case.mesh is None or case.mesh.size == len(devices):
             each = figures(devices, case, case.ours, REAL, "bfloat16")
             found[case.name] = {

@@ -9,6 +9,8 @@ from benchmarks.results import BEST, Run
 MEASURED = (
     "linear_cross_entropy[mean]",
     "linear_cross_entropy[mean, 60% masked]",
+    "chunk[kernel]",
+    "chunk[MaxSim]",
     "transformer",
     "cdist[euclidean]",
 )
@@ -21,6 +23,10 @@ ESTIMATED = (
     "head[8 cards, FSDP, auto]",
     "head[small, mean, vmap]",
     "head[policy gradient, 896 features]",
+    "chunk[small head]",
+    "chunk[large head]",
+    "chunk[8 cards, FSDP]",
+    "chunk[gated MLP]",
     "decoder",
     "cdist[euclidean]",
 )

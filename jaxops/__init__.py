@@ -7,6 +7,7 @@ from jaxops import debug as debug
 from jaxops import plotting as plotting
 from jaxops import rules as rules
 from jaxops import testing as testing
+from jaxops._src.chunking.transform import chunk
 from jaxops._src.core.rule import forward_mode
 from jaxops._src.ops.activations import (
     elu,
@@ -76,6 +77,7 @@ __all__ = [
     "binary_log_loss",
     "broadcast_dynamic_shape",
     "cdist",
+    "chunk",
     "clip_by_global_norm",
     "cosine_similarity",
     "elu",

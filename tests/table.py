@@ -548,5 +548,6 @@ NOT_DIFFERENTIABLE = {
     "TokenStats",
     "broadcast_dynamic_shape",
     "forward_mode",
+    "chunk",
     "guard",
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 import jaxops
 
 SOURCE = Path(jaxops.__file__).parent / "_src"
-LAYERS = ["core", "programs", "numerics", "ops", "checking", "debugging", "frameworks"]
+LAYERS = ["core", "programs", "numerics", "ops", "chunking", "checking", "debugging", "frameworks"]
 
 
 def test_imports_point_down():

@@ -57,6 +57,17 @@ def differentiated_as(fun: Callable[..., Any], twin: Callable[..., Any]) -> Call
     return joined
 
 
+@jax.custom_jvp
+def with_derivatives_of(other: Array, x: Array) -> Array:
+    """`x`, whose derivatives are those of the other array."""
+    return x
+
+
+@with_derivatives_of.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return with_derivatives_of(*primals), tangents[0].astype(primals[1].dtype)
+
+
 def _live(flags: Sequence[Array]) -> Live:
     return tuple(i for i, flag in enumerate(flags) if flag.shape[1])
 

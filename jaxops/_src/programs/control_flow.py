@@ -104,6 +104,11 @@ def is_opaque(eqn: Any) -> bool:
     return holds and not _COMBINING.fullmatch(eqn.primitive.name)
 
 
+def has_side_effects(eqn: Any) -> bool:
+    """Whether an equation or a jaxpr must run just once. To JAX, a collective has an effect too."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def equations(closed: Any) -> Iterator[Any]:
     """Those of a jaxpr, and then those of all jaxprs that they hold."""
     eqns = opened(closed)[0].eqns

@@ -44,7 +44,7 @@ def evaluate(eqn: Any, *operands: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _as_written(eqn: Any) -> Iterator[None]:
+def as_written(eqn: Any) -> Iterator[None]:
     """Gives new equations the mesh, the source line and the scopes of this one."""
     scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
@@ -75,6 +75,6 @@ def rewrite(
         return constant(v.val) if isinstance(v, Literal) else env[v]
 
     for eqn in jaxpr.eqns:
-        with _as_written(eqn):
+        with as_written(eqn):
             env.update(zip(eqn.outvars, rule(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, jaxpr.outvars))

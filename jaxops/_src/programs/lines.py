@@ -29,3 +29,10 @@ def users_frame(frames: Sequence[Any]) -> int | None:
         if not frame.file_name.startswith((*OURS, *skipped, "<frozen"))
     )
     return next(places, None)
+
+
+def line_of(path: Sequence[Any]) -> str:
+    """The user's line behind the last of some nested equations, as " at file:line", or nothing."""
+    frames = [frame for eqn in reversed(path) for frame in frames_of(eqn)]
+    i = users_frame(frames)
+    return "" if i is None else f" at {frames[i].file_name}:{frames[i].line_num}"

@@ -88,7 +88,7 @@ def test_chunk_size_counts_tokens(chunk_size, learned):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("sizes", [SMALL, LARGE, (1024, 4096, 128_256), (4096, 4096, 50_257)])
+@pytest.mark.parametrize("sizes", [SMALL, LARGE, (1024, 4096, 128_256), (4092, 4096, 50_257)])
 def test_the_mean_traces_fewer_than_800_equations(sizes, dtype):
     shapes = (sizes[:2], dtype), (sizes[1:], dtype), (sizes[:1], "int32")
     step = jax.value_and_grad(partial(linear_cross_entropy, reduction="mean"), (0, 1))
@@ -401,6 +401,24 @@ def test_any_loss_in_each_form(rng, settings, walk):
     close(found[0], exact[0], 1e-5, 1e-6)
     assert relative_error(found[1:], exact[1 : len(found)]) < 3e-3
     assert settings[-1] is form
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("reduction", "share"), [("mean", None), ("none", None), ("none", 0.2)])
+@pytest.mark.parametrize("any_loss", [False, True])
+def test_kept_slopes_are_padded_to_aligned_tokens(rng, settings, reduction, share, any_loss):
+    hidden, kernel = jnp.bfloat16(normal(rng, 523, 256)), jnp.bfloat16(normal(rng, 256, 80) / 16)
+    labels, where = rng.integers(80, size=523), share and rng.uniform(size=523) < share
+    op = partial(jaxops.linear_loss, cross_entropy) if any_loss else linear_cross_entropy
+    ours = partial(run, lambda *x: op(*x, labels, where=where, reduction=reduction))
+
+    def stock(*args):
+        losses = head_cross_entropy(*args, labels) * (1 if where is None else where)
+        return losses if reduction == "none" else losses.mean()
+
+    _assert_accurate(ours(hidden, kernel), run_in_float64(stock, hidden, kernel))
+    assert settings[-1] is KEPT
+    assert "bf16[576,80]" in str(jax.make_jaxpr(ours)(hidden, kernel))
 
 
 @pytest.mark.full

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs.dependence import Cause, Dependence, Digit, Fault, Path, combined
+from jaxops._src.programs.dependence import Cause, Dependence, Digit, Fault, combined
 from jaxops._src.programs.follow import CustomRule, Follower, is_followed
 from jaxops._src.programs.jaxprs import evaluate, opened
-from jaxops._src.programs.lines import frames_of, users_frame
+from jaxops._src.programs.lines import line_of
 
 _ADVICE = {
     Cause.MIXED: (
@@ -46,18 +46,12 @@ class Checked(NamedTuple):
     """Why it must not be differentiated, if one of its custom rules mixes tokens."""
 
 
-def _line(path: Path) -> str:
-    frames = [frame for eqn in reversed(path) for frame in frames_of(eqn)]
-    i = users_frame(frames)
-    return "" if i is None else f" at {frames[i].file_name}:{frames[i].line_num}"
-
-
 def _message(fault: Fault, subject: str = "`fun`") -> str:
     what, advice = _ADVICE[fault.cause]
     what = what.format(name=fault.path[-1].primitive.name if fault.path else "return")
     return (
-        f"linear_loss: {subject} mixes tokens{_line(fault.path)}: {what}. It runs on chunks of the "
-        f"tokens, so a token's results must depend on its own rows alone. {advice}"
+        f"linear_loss: {subject} mixes tokens{line_of(fault.path)}: {what}. It runs on chunks of "
+        f"the tokens, so a token's results must depend on its own rows alone. {advice}"
     )
 
 
@@ -101,11 +95,11 @@ def _rule_fault(rule: CustomRule, count: int) -> Fault | None:
     found = follower.follow(program, [*rule.operands, *results], path=rule.path[:-1])
     _warn(follower)
     fault = _first_fault(follower, program, found, [*results, *(rule.operands[i] for i in moving)])
-    return fault if fault is None or _line(fault.path) else fault._replace(path=rule.path)
+    return fault if fault is None or line_of(fault.path) else fault._replace(path=rule.path)
 
 
 def _warn(follower: Follower) -> None:
-    for name, line in {(path[-1].primitive.name, _line(path)) for path in follower.unknown}:
+    for name, line in {(path[-1].primitive.name, line_of(path)) for path in follower.unknown}:
         warnings.warn(
             f"linear_loss: cannot see whether `{name}`{line} mixes tokens. `fun` runs on chunks of "
             "the tokens, so its results are wrong unless that step treats each token by itself.",

@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.programs.guard import plans
 from jaxops._src.programs.guard.plans import Function, Plan, merged, picked
-from jaxops._src.programs.jaxprs import as_function, opened
+from jaxops._src.programs.jaxprs import as_function, opened, traced
 
 #: Its parameters are a `plan` and that plan's `jaxpr`, which JAX searches for meshes and effects.
 guard_p = Primitive("guard")
@@ -54,6 +54,21 @@ def with_derivative(fun: Function, inputs: Sequence[Any], ys: Sequence[Any]) -> 
     results = picked(ys, made)
     plan = plans.of_results(lambda *xs: picked(fun(*xs), made), _types(inputs), _types(results))
     return merged(ys, made, bind(plan, [*inputs, *results]))
+
+
+def guarded_program(eqn: Any) -> Any | None:
+    """The jaxpr whose guarded derivative an equation gives to its results, if it does."""
+    plan = eqn.params["plan"] if eqn.primitive is guard_p else None
+    if plan is None or plan.mode or not plan.saved:
+        return None
+    with eqn.ctx.manager:
+        return traced(plan.from_inputs, [v.aval for v in picked(eqn.invars, plan.inputs)])
+
+
+def with_other_program(eqn: Any, fun: Function, operands: Sequence[Any]) -> list[Any]:
+    """That equation, with a function of the same results in the place of that jaxpr."""
+    count = len(eqn.params["plan"].inputs)
+    return with_derivative(fun, operands[:count], operands[count:])
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, plan: Plan) -> Any:

@@ -1,32 +1,29 @@
 """`guard` itself: it traces a function, and hands its arrays to the primitive."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.ref import AbstractRef
 
 from jaxops._src.core import arguments as check
-from jaxops._src.programs.control_flow import is_inlined, rebuild
+from jaxops._src.programs.control_flow import has_side_effects, is_inlined, rebuild
 from jaxops._src.programs.guard import plans
 from jaxops._src.programs.guard.primitive import bind, with_derivative, without_derivative
-from jaxops._src.programs.jaxprs import as_function, evaluate, hoisted, opened, rewrite
+from jaxops._src.programs.jaxprs import as_function, evaluate, hoisted, rewrite
+from jaxops._src.programs.transforms import staged, transformed
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
-_TRACED = object()
 
 
-def _has_side_effects(eqn: Any) -> bool:
-    """Whether a step must not run twice. To JAX, a collective has an effect too."""
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+#: True while a function is traced for `guard`, which cannot mend what a forward pass forms.
+is_guarded = jax.make_user_context(False)
 
 
 def _quiet_step(eqn: Any, operands: list[Any]) -> list[Any]:
     """Leaves out prints and checks, which have no results."""
-    if not _has_side_effects(eqn):
+    if not has_side_effects(eqn):
         return evaluate(eqn, *operands)
     if not eqn.outvars:
         return []
@@ -35,66 +32,20 @@ def _quiet_step(eqn: Any, operands: list[Any]) -> list[Any]:
     return rebuild(eqn, lambda sub, _, inputs: rewrite(sub.jaxpr, _quiet_step, inputs), operands)
 
 
-def _guarded_results(program: Any, inputs: list[Any]) -> list[Any]:
+def _guarded_results(closed: Any) -> list[Any]:
     """Runs the program in plain sight. Its derivative runs it again, without prints and checks."""
+    program, inputs = hoisted(closed)
     quiet = program
-    if _has_side_effects(program):
+    if has_side_effects(program):
         quiet = jax.make_jaxpr(lambda *inputs: rewrite(program, _quiet_step, inputs))(*inputs)
-    if _has_side_effects(quiet):
+    if has_side_effects(quiet):
         return bind(plans.of_function(program), inputs)
     return with_derivative(as_function(quiet), inputs, without_derivative(program, inputs))
 
 
 def enclose(fun: Callable[[], _Result]) -> _Result:
     """`fun()`, with guarded derivatives. It may close over anything, and return any pytree."""
-    leaves: list[Any] = []
-    structures: list[Any] = []
-
-    def traced_results() -> list[Any]:
-        found, structure = jax.tree.flatten(fun())
-        structures.append(structure)
-        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in found)
-        return [x for x in found if isinstance(x, jax.core.Tracer)]
-
-    traced = jax.make_jaxpr(traced_results)()
-    if any(isinstance(v.aval, AbstractRef) for v in opened(traced)[0].constvars):
-        raise TypeError("guard: `fun` must not use a `jax.Ref`; pass and return arrays")
-    results = iter(_guarded_results(*hoisted(traced)))
-    return structures[0].unflatten(next(results) if x is _TRACED else x for x in leaves)
-
-
-def _call(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return enclose(lambda: fun(*args, **kwargs))
-
-
-def _call_with_nnx(nnx: Any, *call: Any) -> Any:
-    """NNX lets a traced function update only copies of its objects, so this writes those back."""
-
-    def is_object(x: Any) -> bool:
-        return isinstance(x, nnx.Pytree | nnx.Variable)
-
-    leaves, structure = jax.tree.flatten(call, is_object)
-    objects = {i: x for i, x in enumerate(leaves) if is_object(x)}
-    if not objects:
-        return _call(*call)
-
-    def on_copies() -> tuple[Any, Any]:
-        copies = nnx.clone(objects)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
-        fun, args, kwargs = jax.tree.unflatten(
-            structure, (dict(enumerate(leaves)) | copies).values()
-        )
-        result = fun(*args, **kwargs)
-        changed = [
-            (path, x)
-            for path, x in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changed)
-
-    result, updates = enclose(on_copies)
-    nnx.update(objects, updates)
-    return result
+    return staged("guard", _guarded_results, fun)
 
 
 def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
@@ -132,11 +83,11 @@ def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
     check.function("guard", "fun", fun)
 
     @functools.wraps(fun, updated=())
-    def guarded(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        nnx = sys.modules.get("flax.nnx")  # whoever passes its objects has imported it
-        return _call_with_nnx(nnx, fun, args, kwargs) if nnx else _call(fun, args, kwargs)
+    def marked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        with is_guarded(True):
+            return fun(*args, **kwargs)
 
-    return guarded
+    return transformed("guard", marked, _guarded_results)
 
 
 guard.__module__ = "jaxops"

@@ -116,7 +116,11 @@ def choose(call: Call) -> Plan:
     """The plan for a call."""
     form, static = _form(call), is_static(call.tokens, call.classes)
     if call.loss.needs_all == "classes":
-        forward = backward = _for_a_function(call, CPU), _for_a_function(call, ACCELERATOR)
+        forward = _for_a_function(form, call, CPU), _for_a_function(form, call, ACCELERATOR)
+        backward = (
+            _for_a_function(Form.SUMMARY, call, CPU),
+            _for_a_function(Form.SUMMARY, call, ACCELERATOR),
+        )
     else:
         forward = backward = _by_classes(call, CPU), _by_classes(call, ACCELERATOR)
         # Over classes, each pass would make the logits again.
@@ -128,6 +132,19 @@ def choose(call: Call) -> Plan:
     ragged = call.narrow and static and call.classes % 16 != 0 and forward[1].classes is None
     aligns = ragged and call.loss.needs_all != "tokens"
     return Plan(form, forward, backward, _ALIGNMENT if aligns else 1)
+
+
+def heights(call: Call) -> set[int]:
+    """The tokens that a tile of a user's function may have, whatever is learned."""
+    found = choose(call._replace(learned={"kernel"}))
+    return {call.tokens if x.tokens is None else x.tokens for x in found.forward + found.backward}
+
+
+def aligned_tokens(call: Call) -> int:
+    """The tokens to pad a call to. cuBLAS would pad and copy the slopes that are kept."""
+    is_kept = _form(call._replace(learned={"kernel"})) is Form.KEPT
+    is_large = is_kept and call.tokens > 4 * _ALIGNMENT
+    return call.tokens + -call.tokens % 64 if is_large else call.tokens  # a quarter is aligned too
 
 
 def _form(call: Call) -> Form:
@@ -153,26 +170,30 @@ def _form(call: Call) -> Form:
     return Form.SUMMARY
 
 
-def _for_a_function(call: Call, on: Platform) -> Size:
-    """A user's function is traced for one height, before anything is known to be learned."""
+def _for_a_function(form: Form, call: Call, on: Platform) -> Size:
+    """A user's function is traced before anything is known to be learned, so for few heights."""
     if not is_static(call.tokens):
         return Size(jax.core.min_dim(call.tokens, call.chunk_size or on.tokens), None)
-    size = _by_tokens(Form.GRADIENTS, call._replace(learned={"kernel"}), on)
+    # Kept slopes are added to nothing, and the function's arrays come on top of them.
+    size = _by_tokens(
+        Form.GRADIENTS, call._replace(learned=set() if form is Form.KEPT else {"kernel"}), on
+    )
     return size._replace(unrolled=_unrolls_tokens(call, on, size.tokens))
 
 
 def _by_tokens(form: Form, call: Call, on: Platform) -> Size:
     """Whole rows. Under a mask the chunks stay small, so that more of them are skipped."""
     most = on.tokens if call.masked else max(on.most_tokens, on.logits // call.classes)
+    eighth = math.ceil(call.tokens / 8 / _ALIGNMENT) * _ALIGNMENT  # or a ninth chunk would be left
     if form is Form.GRADIENTS and "kernel" in call.learned:
-        rows = max(on.tokens if call.lanes == 1 else _FEWEST_ADDED, min(call.tokens // 8, most))
+        rows = max(on.tokens if call.lanes == 1 else _FEWEST_ADDED, min(eighth, most))
     elif form is Form.KEPT and 2 * call.tokens <= call.features:
         rows = call.tokens  # their logits are gone before the kernel's gradient, which is larger
     elif form is Form.SUMMARY:
         rows = on.tokens // call.lanes
     else:  # nothing is added up, so a chunk need only be worth reading the kernel for
-        parts = 8 if form is Form.KEPT else on.token_parts
-        rows = max(on.fewest_tokens // call.lanes, min(call.tokens // parts, most))
+        share = eighth if form is Form.KEPT else call.tokens // on.token_parts
+        rows = max(on.fewest_tokens // call.lanes, min(share, most))
     rows = max(rows, _SMALL // call.classes, 1)
     height = _even_size(call.tokens, call.chunk_size or rows)
     return Size(height, None, _unrolls_tokens(call, on, height))

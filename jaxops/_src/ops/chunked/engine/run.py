@@ -217,14 +217,25 @@ def _on_one_device(
     operands: Operands[Params], options: Options[Params, Summary], may_be_mapped: bool
 ) -> _OfDevice:
     tokens = operands.rows.hidden.shape[:-1]
+    count = math.prod(tokens)
 
     def as_matrix(x: Array) -> Array:
-        return x.reshape(math.prod(tokens), math.prod(x.shape[len(tokens) :]))
+        return x.reshape(count, math.prod(x.shape[len(tokens) :]))
 
-    operands = operands._replace(rows=jax.tree.map(as_matrix, operands.rows))
-    results, aux = _of_matrices(operands, options, may_be_mapped)
+    flat = operands._replace(rows=jax.tree.map(as_matrix, operands.rows))
+    length = plan.aligned_tokens(describe(flat, nones(flat), options))
+    if length != count:
+        options = replace(options, skips=options.skips and flat.rows.where is not None)
+        rows = (
+            flat.rows._replace(where=jnp.ones((count, 1), bool))
+            if flat.rows.where is None
+            else flat.rows
+        )
+        flat = flat._replace(rows=mesh.resized(rows, {0: length}))
+    results, aux = _of_matrices(flat, options, may_be_mapped)
     total, each = (None, results) if operands.rows.shares is None else (results.losses, None)
-    return total, jax.tree.map(lambda x: x.squeeze(1).reshape(tokens + x.shape[2:]), (each, aux))
+    by_token = mesh.resized((each, aux), {0: count})
+    return total, jax.tree.map(lambda x: x.squeeze(1).reshape(tokens + x.shape[2:]), by_token)
 
 
 def _of_matrices(
@@ -234,8 +245,7 @@ def _of_matrices(
     few = not plan.has_many_tokens(*rows.hidden.shape) and not options.chunk_size
     only_tiles = not ((few and may_be_mapped) or is_followed.value) or bool(options.axis.names)
     if options.loss.needs_all == "classes":
-        sizes = plan.choose(describe(operands, nones(operands), options)).forward
-        heights = {rows.hidden.shape[0] if x.tokens is None else x.tokens for x in sizes}
+        heights = plan.heights(describe(operands, nones(operands), options))
         heights |= set() if only_tiles else {rows.hidden.shape[0]}
         loss, params = options.loss.traced(heights, operands, varying_as(operands))
         operands, options = operands._replace(params=params), replace(options, loss=loss)

@@ -1,0 +1,58 @@
+"""`chunk` itself."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from jaxops._src.chunking.program import Program, Settings
+from jaxops._src.core import arguments as check
+from jaxops._src.programs.guard.transform import is_guarded
+from jaxops._src.programs.transforms import transformed
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def chunk(
+    fun: Callable[_Parameters, _Result], *, max_bytes: int = 2**30
+) -> Callable[_Parameters, _Result]:
+    """`fun`, with its huge intermediate arrays computed in chunks, in both passes.
+
+    It finds each array that takes more than `max_bytes` on a device, and has at least twice the
+    entries of what it is made from: logits, a kernel matrix, the inside of an MLP. That array and
+    what follows from it are computed in chunks along axes whose entries are independent. Values,
+    auxiliary results and gradients are those of `fun`, up to rounding and the order of sums.
+
+    It looks inside `jit`, `checkpoint`, branches and the bodies of loops, and keeps custom
+    derivative rules. What it cannot chunk stays as written, with a warning that names your line and
+    the reason. A function without such an array compiles to the same program as before.
+
+    Put it directly inside `grad`, around the whole loss. Logits then take the three matrix products
+    of the plain function if the loss is a weighted sum over the tokens, and four otherwise.
+
+    Args:
+        fun: What `guard` takes: a function that `jax.jit` could trace, and that uses no `jax.Ref`.
+            It may close over arrays, and take Flax and Equinox models.
+        max_bytes: The largest array to leave alone. A chunk of an array takes about as much, or
+            less.
+
+    See also:
+        `linear_cross_entropy`, `linear_loss`, `guard`
+
+    Examples:
+        >>> def energy(x):
+        ...     return jnp.exp(-((x[:, None] - x) ** 2)).mean()
+        >>> step = jax.jit(jax.value_and_grad(jaxops.chunk(energy, max_bytes=2**16)))
+        >>> print(f"{step(jnp.linspace(0, 1, 1000))[0]:.4f}")
+        0.8613
+    """
+    check.function("chunk", "fun", fun)
+    if (max_bytes := check.integer("chunk", "max_bytes", max_bytes)) < 1:
+        raise ValueError(f"chunk: `max_bytes` must be positive, got {max_bytes}")
+
+    def run(closed: Any) -> list[Any]:
+        return Program(closed, Settings(max_bytes, is_guarded.value))([])
+
+    return transformed("chunk", fun, run)
+
+
+chunk.__module__ = "jaxops"

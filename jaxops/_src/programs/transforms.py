@@ -1,0 +1,80 @@
+"""The frame of a transform: it traces a user's function, and runs the jaxpr in its own way."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.ref import AbstractRef
+
+from jaxops._src.programs.jaxprs import opened
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+#: Gives the results of a closed jaxpr without inputs.
+Run = Callable[[Any], list[Any]]
+_TRACED = object()
+
+
+def staged(name: str, run: Run, fun: Callable[[], _Result]) -> _Result:
+    """`fun()`, through its jaxpr. It may close over anything, and return any pytree."""
+    leaves: list[Any] = []
+    structures: list[Any] = []
+
+    def traced_results() -> list[Any]:
+        found, structure = jax.tree.flatten(fun())
+        structures.append(structure)
+        leaves.extend(_TRACED if isinstance(x, jax.core.Tracer) else x for x in found)
+        return [x for x in found if isinstance(x, jax.core.Tracer)]
+
+    traced = jax.make_jaxpr(traced_results)()
+    if any(isinstance(v.aval, AbstractRef) for v in opened(traced)[0].constvars):
+        raise TypeError(f"{name}: `fun` must not use a `jax.Ref`; pass and return arrays")
+    results = iter(run(traced))
+    return structures[0].unflatten(next(results) if x is _TRACED else x for x in leaves)
+
+
+def _call_with_nnx(nnx: Any, stage: Callable[[Callable[[], Any]], Any], *call: Any) -> Any:
+    """NNX lets a traced function update only copies of its objects, so this writes those back."""
+
+    def is_object(x: Any) -> bool:
+        return isinstance(x, nnx.Pytree | nnx.Variable)
+
+    leaves, structure = jax.tree.flatten(call, is_object)
+    objects = {i: x for i, x in enumerate(leaves) if is_object(x)}
+    if not objects:
+        return stage(lambda: call[0](*call[1], **call[2]))
+
+    def on_copies() -> tuple[Any, Any]:
+        copies = nnx.clone(objects)
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
+        fun, args, kwargs = jax.tree.unflatten(
+            structure, (dict(enumerate(leaves)) | copies).values()
+        )
+        result = fun(*args, **kwargs)
+        changed = [
+            (path, x)
+            for path, x in nnx.to_flat_state(nnx.state(copies))
+            if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
+        ]
+        return result, nnx.from_flat_state(changed)
+
+    result, updates = stage(on_copies)
+    nnx.update(objects, updates)
+    return result
+
+
+def transformed(
+    name: str, fun: Callable[_Parameters, _Result], run: Run
+) -> Callable[_Parameters, _Result]:
+    """`fun`, which is `staged` in each call. It may take NNX objects, and update them."""
+    stage = functools.partial(staged, name, run)
+
+    @functools.wraps(fun, updated=())
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if nnx := sys.modules.get("flax.nnx"):  # whoever passes its objects has imported it
+            return _call_with_nnx(nnx, stage, fun, args, kwargs)
+        return stage(lambda: fun(*args, **kwargs))
+
+    return call
