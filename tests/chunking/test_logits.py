@@ -141,6 +141,9 @@ LOSSES = {
         _nll(x @ w), (x @ w).argmax(-1)
     ),
     "a head on a head": lambda x, w: _nll((x * _nll(x @ w)[..., None]) @ w).mean(),
+    "scaled for each sequence": lambda x, w: _nll(
+        (z := x @ w) * (z**2).mean((1, 2), keepdims=True)
+    ).mean(),
     "top k": lambda x, w: lax.top_k(x @ w, 3),
     "balance of classes": lambda x, w: (jax.nn.softmax(x @ w).mean((0, 1)) ** 2).sum(),
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxops._src.chunking.graph import Graph, Step, Value
 from jaxops._src.chunking.nodes import Part
 from jaxops._src.chunking.rows import RowProgram
-from jaxops._src.chunking.views import Mixed, View
+from jaxops._src.chunking.views import Mixed, Repeat, View
 from jaxops._src.chunking.wide import Wide
 from jaxops._src.programs.control_flow import has_side_effects
 
@@ -79,6 +79,9 @@ class _Family:
                 raise Mixed
             return "must"
         if view is None or value.step is None:
+            return None
+        is_shared = any(isinstance(move, Repeat) for move in view.moves)
+        if is_shared and value not in wide.broadcasts:  # each of its rows would make it again
             return None
         # What lies between two wide arrays, such as a row's maximum, needs no loop of its own.
         reads = wide.families(value.step.operands)
