@@ -106,6 +106,15 @@ _clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / jnp.linalg.norm(g),
 _with_a_rule = jax.custom_jvp(_kernel)
 _with_a_rule.defjvp(lambda primals, tangents: jax.jvp(_kernel, primals, tangents))
 
+
+@jax.custom_vjp
+def _drop_last_row(x):
+    return x[:-1]
+
+
+# The row that it drops gets a cotangent all the same.
+_drop_last_row.defvjp(lambda x: (x[:-1], None), lambda _, g: (jnp.concatenate([g, g[:1]]),))
+
 WHOLE = {
     "returned": lambda x, y: (x @ y.T, (x @ y.T).sum()),
     "sorted as a whole": lambda x, y: jnp.sort((x @ y.T).ravel())[::99],
@@ -121,6 +130,13 @@ def test_what_stays_whole_gets_one_warning_with_its_line(reason):
     (said,), _ = compare(WHOLE[reason], X, Y)
     assert reason in said
     assert re.search(r"test_chunk.py:\d+ stays whole, at [\d,]+ bytes", said)
+
+
+@pytest.mark.full
+def test_a_rule_may_give_a_cotangent_to_rows_that_its_value_drops():
+    assert_chunked(lambda x, y: jnp.sin(_drop_last_row(x @ y.T)).sum(0), X, Y)
+    said, _ = compare(lambda x, y: jnp.sin(_drop_last_row(x @ y.T)).sum(1), X, Y)
+    assert len(said) == 1
 
 
 @pytest.mark.parametrize(
@@ -148,11 +164,13 @@ def test_guard_cures_the_logits_of_missing_tokens(order):
     close(step(both)(jnp.asarray(X).at[0].set(jnp.nan), Y), step(loss)(X, Y))
 
 
-def test_a_chunked_loss_inside_is_left_alone():
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_chunked_loss_inside_is_left_alone(devices):
     def loss(x, y):
         return jaxops.linear_cross_entropy(x, y.T, np.arange(60) % 44, reduction="mean")
 
-    assert compare(loss, X, Y) == ([], 1)
+    with jax.set_mesh(mesh(data=devices)):
+        assert compare(loss, X, Y)[0] == []
 
 
 def test_effects_happen_once_and_in_order():

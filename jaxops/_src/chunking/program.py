@@ -1,6 +1,7 @@
 """Plans one jaxpr and those inside it, and runs the plan."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,12 @@ class Settings(NamedTuple):
     in_a_loop: bool = False
     """A loop would keep the engine's gradients for every turn, so none is formed in advance."""
     warns: bool = True
+
+
+def _is_chunked(step: Step) -> bool:
+    """Whether a step belongs to one of the chunked losses, which see to their own memory."""
+    scopes = "/".join(str(eqn.source_info.name_stack) for eqn in step.path)
+    return bool(re.search(r"jaxops\.(linear_|\w+_contrastive_loss)", scopes))
 
 
 class Program:
@@ -95,7 +102,7 @@ class Program:
                 self._rebuilt[step] = functools.partial(
                     with_other_program, eqn, lambda *x: program(x)
                 )
-        elif self._largest_within(eqn) <= self._max_bytes:
+        elif self._largest_within(eqn) <= self._max_bytes or _is_chunked(step):
             return
         elif step.name in _REBUILT:
             settings = settings._replace(

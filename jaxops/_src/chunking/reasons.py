@@ -49,13 +49,11 @@ def warn_of_lost_arrays(graph: Graph, before: Wide, after: Wide, max_bytes: int)
 
 
 def warn_of_a_rule(step: Step, max_bytes: int) -> None:
-    """If a call with a custom rule holds a wide array. The chunked losses see to their own."""
+    """If a call with a custom rule holds a wide array."""
 
     def opens(eqn: Any) -> bool:
         return bool(subprograms(eqn)) and (is_inlined(eqn) or eqn.primitive.name == "remat2")
 
-    scopes = "".join(str(eqn.source_info.name_stack) for eqn in step.path)
-    if "jaxops.linear_" not in scopes and "_contrastive_loss" not in scopes:
-        graph = Graph(subprograms(step.eqn)[0].jaxpr, opens)
-        for array in _largest(list(Wide(graph, candidates(graph, max_bytes)).family), max_bytes):
-            _warn(array, f"it lies inside the custom derivative rule{line_of(step.path)}")
+    graph = Graph(subprograms(step.eqn)[0].jaxpr, opens)
+    for array in _largest(list(Wide(graph, candidates(graph, max_bytes)).family), max_bytes):
+        _warn(array, f"it lies inside the custom derivative rule{line_of(step.path)}")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._src.chunking.graph import Graph, Step, Value
 from jaxops._src.chunking.nodes import Part
-from jaxops._src.chunking.rows import RowProgram
+from jaxops._src.chunking.rows import Makes, RowProgram
 from jaxops._src.chunking.views import Mixed, Repeat, View
 from jaxops._src.chunking.wide import Wide
 from jaxops._src.programs.control_flow import has_side_effects
@@ -72,7 +72,7 @@ class _Family:
         narrow = (y.size for step in reads for y in step.results if y not in wide.family)
         self.largest_result = max(narrow, default=0)
 
-    def _makes(self, part: Part) -> str | None:
+    def _makes(self, part: Part) -> Makes:
         (value, view), wide = part, self.wide
         if value in wide.family:
             if view is None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,21 @@ from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.programs.control_flow import has_side_effects, subprograms
 from jaxops._src.programs.jaxprs import evaluate, traced
 
+#: Whether a program makes a part itself. If it only tries to, the part may become an input.
+Makes = Literal["must", "tries", None]
+
 
 class RowProgram:
     """Makes parts of a graph's arrays, from those parts that it takes as its inputs.
 
     Args:
-        makes: Whether it makes a part itself: it must, it tries to, or with `None` it does not.
+        makes: Says which parts it makes itself.
         in_a_rule: Whether the graph is that of a custom derivative. The rules that this calls in
             turn are traced only when a higher derivative needs them, since they may never end.
     """
 
     def __init__(
-        self, makes: Callable[[Part], str | None] = lambda _: "must", in_a_rule: bool = False
+        self, makes: Callable[[Part], Makes] = lambda _: "must", in_a_rule: bool = False
     ) -> None:
         self._makes, self._in_a_rule = makes, in_a_rule
         self._nodes: dict[Part, Node | None] = {}
@@ -163,7 +166,7 @@ def _custom_rule(step: Step, result: int, view: View, in_a_rule: bool) -> Node:
         """That of an operand's cotangent. One that this result ignores follows another's."""
         own = [x.view for x in value.operands if x.value is slot]
         own = own or [x.view for x in value.operands if x.value.shape == slot.shape][:1]
-        if len(own) != 1 or own[0] is None:
+        if len(own) != 1 or own[0] is None or own[0].cuts != view.cuts:
             raise Mixed
         return own[0]
 

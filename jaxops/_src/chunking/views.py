@@ -48,6 +48,11 @@ class View(NamedTuple):
     axes: tuple[int, ...]
     moves: tuple[Cut | Regroup | Repeat, ...] = ()
 
+    @property
+    def cuts(self) -> int:
+        """How many of the moves leave entries out."""
+        return sum(isinstance(move, Cut) for move in self.moves)
+
     def lengths(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Those of the axes."""
         return tuple(shape[i] for i in self.axes)

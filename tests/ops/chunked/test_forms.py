@@ -541,3 +541,12 @@ def test_unrolled_loops(rng, monkeypatch):
         expected = run(stock, hidden, table)
         close(run(ours, hidden, table), expected, 1e-4, 1e-5)
         close(run(partial(ours, table=table), hidden), expected[:2], 1e-4, 1e-5)
+
+
+@pytest.mark.full
+def test_the_padding_of_kept_slopes_is_not_taken_for_mixing(settings):
+    def inner(logits):
+        return linear_cross_entropy(jnp.bfloat16(logits), jnp.ones((256, 8), jnp.bfloat16), 0)
+
+    losses = jax.jit(partial(jaxops.linear_loss, inner))(jnp.ones((523, 2)), jnp.zeros((2, 256)))
+    close(losses, np.full(523, np.log(8)))

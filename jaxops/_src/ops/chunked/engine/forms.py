@@ -191,11 +191,8 @@ def with_gradients(walk: Walk[Params, Summary]) -> tuple[Summary, Operands[Param
     found, summary = platform.tuned(lambda size: tokens.add_up(step, size), *walk.plan.forward)
     drows, summary = tokens.restore((found.rows, summary))
     found = found._replace(rows=zero_rows(drows, rows.where))
-    return (
-        summary,
-        walk.loss.completed(found, masked(g / unit, rows.where), summary, walk.operands),
-        unit,
-    )
+    found = walk.loss.completed(found, masked(g / unit, rows.where), summary, walk.operands)
+    return summary, found, unit
 
 
 # `Form.KEPT` keeps the slopes of all logits in bfloat16. It takes any cotangent for each token in

@@ -224,14 +224,11 @@ def _on_one_device(
 
     flat = operands._replace(rows=jax.tree.map(as_matrix, operands.rows))
     length = plan.aligned_tokens(describe(flat, nones(flat), options))
-    if length != count:
-        options = replace(options, skips=options.skips and flat.rows.where is not None)
-        rows = (
-            flat.rows._replace(where=jnp.ones((count, 1), bool))
-            if flat.rows.where is None
-            else flat.rows
-        )
-        flat = flat._replace(rows=mesh.resized(rows, {0: length}))
+    if length != count and not is_followed.value:
+        if flat.rows.where is None:
+            options = replace(options, skips=False)
+            flat = flat._replace(rows=flat.rows._replace(where=jnp.ones((count, 1), bool)))
+        flat = flat._replace(rows=mesh.resized(flat.rows, {0: length}))
     results, aux = _of_matrices(flat, options, may_be_mapped)
     total, each = (None, results) if operands.rows.shares is None else (results.losses, None)
     by_token = mesh.resized((each, aux), {0: count})
