@@ -138,16 +138,16 @@ class Program:
 
     def _run(self, units: Sequence[Step | Region], arrays: _Arrays) -> None:
         for unit in units:
-            operands = [x.read(arrays) for x in unit.operands]
-            if isinstance(unit, Step):
-                with as_written(unit.eqn):
-                    rebuilt = self._rebuilt.get(unit)
-                    results = rebuilt(operands) if rebuilt else evaluate(unit.eqn, *operands)
-            elif unit.logits is None:
-                results = loops.in_a_loop(unit, operands, self._max_bytes)
-            else:
+            if isinstance(unit, Region) and unit.logits:
                 self._on_the_engine(unit, arrays, {})
                 continue
+            operands = [x.read(arrays) for x in unit.operands]
+            if isinstance(unit, Region):
+                results = loops.in_a_loop(unit, operands, self._max_bytes)
+            else:
+                rebuilt = self._rebuilt.get(unit)
+                with as_written(unit.eqn):
+                    results = rebuilt(operands) if rebuilt else evaluate(unit.eqn, *operands)
             arrays.update(zip(unit.results, results, strict=True))
 
     def _on_the_engine(self, region: Region, arrays: _Arrays, cotangents: _Arrays) -> Array:

@@ -124,7 +124,7 @@ class _Family:
         )
 
     def for_the_engine(self, value: Value) -> Region | None:
-        """One whose rows are the tokens of a product, if that is the only product on its way."""
+        """One whose rows are the tokens of a product whose result enters no second product."""
         if not self.is_logits or value.size > self.largest_result:
             return None
         for region in self._regions(value):

@@ -77,11 +77,10 @@ def _loop(
         start = platform.waiting_for(carry, start) if unrolled else start
         window = Window(-axis, size, start, first if overlap else None)
         if runs is None:
-            return (done + 1, step(carry, window)), None
-        return (
-            done + 1,
-            lax.cond(runs[index], lambda c: step(c, window), lambda c: c, carry),
-        ), None
+            carry = step(carry, window)
+        else:
+            carry = lax.cond(runs[index], lambda c: step(c, window), lambda c: c, carry)
+        return (done + 1, carry), None
 
     start = jnp.zeros((), jnp.int32), carry
     return lax.scan(body, start, jnp.arange(steps), reverse=overlap, unroll=unrolled)[0][1]
@@ -93,11 +92,13 @@ def over_classes(
     """Calls `step(carry, columns, window)` for each chunk of classes."""
 
     def at(carry: T, window: Window) -> T:
-        def run(carry: T) -> T:
-            own = window.take(columns) if part is None else part
-            return step(carry, own._replace(own=window.own(own.own)), window)
+        # A branch would copy a tied table that it takes whole, so an unrolled loop cuts it first.
+        cut = window.take(columns) if size.unrolled else None
 
-        part = window.take(columns) if size.unrolled else None
+        def run(carry: T) -> T:
+            part = cut or window.take(columns)
+            return step(carry, part._replace(own=window.own(part.own)), window)
+
         return platform.in_a_branch(run, carry, window.start) if size.in_branches else run(carry)
 
     return _loop(at, carry, 1, columns.classes.size, size)

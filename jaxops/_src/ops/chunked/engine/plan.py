@@ -4,6 +4,7 @@ The form follows from the call alone. A platform has a say only in the size of t
 """
 
 import math
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -116,22 +117,23 @@ def choose(call: Call) -> Plan:
     """The plan for a call."""
     form, static = _form(call), is_static(call.tokens, call.classes)
     if call.loss.needs_all == "classes":
-        forward = _for_a_function(form, call, CPU), _for_a_function(form, call, ACCELERATOR)
-        backward = (
-            _for_a_function(Form.SUMMARY, call, CPU),
-            _for_a_function(Form.SUMMARY, call, ACCELERATOR),
-        )
+        forward = _on_each_platform(_for_a_function, form, call)
+        backward = _on_each_platform(_for_a_function, Form.SUMMARY, call)
     else:
-        forward = backward = _by_classes(call, CPU), _by_classes(call, ACCELERATOR)
+        forward = backward = _on_each_platform(_by_classes, call)
         # Over classes, each pass would make the logits again.
         rereads = static and call.loss.passes > 1 and has_many_tokens(call.tokens, call.features)
         if form is not Form.SUMMARY or rereads:
-            forward = _by_tokens(form, call, CPU), _by_tokens(form, call, ACCELERATOR)
+            forward = _on_each_platform(_by_tokens, form, call)
 
     # cuBLAS would pad and copy the operands of every product.
     ragged = call.narrow and static and call.classes % 16 != 0 and forward[1].classes is None
     aligns = ragged and call.loss.needs_all != "tokens"
     return Plan(form, forward, backward, _ALIGNMENT if aligns else 1)
+
+
+def _on_each_platform(size: Callable[..., Size], *args: Any) -> Sizes:
+    return size(*args, CPU), size(*args, ACCELERATOR)
 
 
 def heights(call: Call) -> set[int]:

@@ -38,7 +38,7 @@ class Options(Generic[Params, Summary]):
     num_classes: int | None
     """The classes that exist, if the kernel has more columns."""
     skips: bool
-    """Whether the mask is worth sorting the tokens by."""
+    """Whether there is a mask that is worth sorting the tokens by."""
 
 
 def numbered(operands: Operands[Params], options: Options[Params, Summary]) -> Operands[Params]:
@@ -72,7 +72,7 @@ def describe(
         loss=options.loss.specialized(learned, narrow and is_static(tokens, classes)),
         learned={name for name, tree in named.items() if any(jax.tree.leaves(tree))},
         reduced=rows.shares is not None,
-        masked=rows.where is not None and options.skips,
+        masked=options.skips,
         chunk_size=options.chunk_size,
         kernel_itemsize=columns.kernel.dtype.itemsize,
         narrow=narrow,

@@ -63,7 +63,7 @@ def chunked(
         lanes=max(1, lanes // count_lanes(kernel)) if lanes > 1 else 1,
         precision=jax.config.jax_default_matmul_precision,
         num_classes=num_classes,
-        skips=skips,
+        skips=skips and operands.rows.where is not None,  # padding may add a mask later
     )
     # A `jit` or a loop hides the transforms around it. But where a gradient is in sight, any `vmap`
     # that is not lies outside that gradient.
@@ -200,8 +200,6 @@ def _on_devices(
     if split is None:
         return _on_one_device(operands, options, may_be_mapped)
     padded = mesh.evenly_split(operands, split)
-    if operands.rows.where is None:
-        options = replace(options, skips=False)
     if padded.columns.width != operands.columns.width:
         options = replace(options, num_classes=options.num_classes or operands.columns.width)
 
@@ -226,7 +224,6 @@ def _on_one_device(
     length = plan.aligned_tokens(describe(flat, nones(flat), options))
     if length != count and not is_followed.value:
         if flat.rows.where is None:
-            options = replace(options, skips=False)
             flat = flat._replace(rows=flat.rows._replace(where=jnp.ones((count, 1), bool)))
         flat = flat._replace(rows=mesh.resized(flat.rows, {0: length}))
     results, aux = _of_matrices(flat, options, may_be_mapped)
