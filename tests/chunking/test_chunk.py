@@ -249,7 +249,7 @@ def test_inside_and_around_a_shard_map():
 
 @pytest.mark.full
 def test_an_nnx_model_is_updated():
-    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     def loss(model):
         return jax.nn.logsumexp(model(X), 1).mean()

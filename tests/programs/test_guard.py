@@ -394,3 +394,11 @@ def test_refusals():
         guard(X)
     with pytest.raises(TypeError, match=r"guard: `fun` must not use a `jax.Ref`"):
         guard(lambda ref: ref[...])(jax.new_ref(jnp.ones(2)))
+
+
+@pytest.mark.parametrize("transform", [jaxops.guard, jaxops.chunk])
+def test_an_nnx_model_that_is_itself_the_function_is_updated(transform):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    layer = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    transform(layer)(jnp.array([[1.0], [3.0]]))
+    close(layer.mean[...], [1.0])

@@ -1,12 +1,13 @@
 """`chunk` itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from jaxops._src.chunking.program import Program, Settings
 from jaxops._src.core import arguments as check
 from jaxops._src.programs.guard.transform import is_guarded
-from jaxops._src.programs.transforms import transformed
+from jaxops._src.programs.transforms import staged, transformed
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -52,7 +53,7 @@ def chunk(
     def run(closed: Any) -> list[Any]:
         return Program(closed, Settings(max_bytes, is_guarded.value))([])
 
-    return transformed("chunk", fun, run)
+    return transformed(fun, partial(staged, "chunk", run))
 
 
 chunk.__module__ = "jaxops"

@@ -14,6 +14,8 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 #: Gives the results of a closed jaxpr without inputs.
 Run = Callable[[Any], list[Any]]
+#: Gives the result of a function without arguments, as `staged` does.
+Stage = Callable[[Callable[[], Any]], Any]
 _TRACED = object()
 
 
@@ -35,7 +37,7 @@ def staged(name: str, run: Run, fun: Callable[[], _Result]) -> _Result:
     return structures[0].unflatten(next(results) if x is _TRACED else x for x in leaves)
 
 
-def _call_with_nnx(nnx: Any, stage: Callable[[Callable[[], Any]], Any], *call: Any) -> Any:
+def _call_with_nnx(nnx: Any, stage: Stage, *call: Any) -> Any:
     """NNX lets a traced function update only copies of its objects, so this writes those back."""
 
     def is_object(x: Any) -> bool:
@@ -66,10 +68,9 @@ def _call_with_nnx(nnx: Any, stage: Callable[[Callable[[], Any]], Any], *call: A
 
 
 def transformed(
-    name: str, fun: Callable[_Parameters, _Result], run: Run
+    fun: Callable[_Parameters, _Result], stage: Stage
 ) -> Callable[_Parameters, _Result]:
-    """`fun`, which is `staged` in each call. It may take NNX objects, and update them."""
-    stage = functools.partial(staged, name, run)
+    """`fun`, with each call staged. It and its arguments may be NNX objects, which are updated."""
 
     @functools.wraps(fun, updated=())
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:

@@ -1,6 +1,5 @@
 """`guard` itself: it traces a function, and hands its arrays to the primitive."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -48,6 +47,14 @@ def enclose(fun: Callable[[], _Result]) -> _Result:
     return staged("guard", _guarded_results, fun)
 
 
+def _enclose_marked(fun: Callable[[], _Result]) -> _Result:
+    def marked() -> _Result:
+        with is_guarded(True):
+            return fun()
+
+    return enclose(marked)
+
+
 def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`fun`, whose derivatives have no NaN where the right number is known, in any JAX code.
 
@@ -81,13 +88,7 @@ def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
         [0. 0.]
     """
     check.function("guard", "fun", fun)
-
-    @functools.wraps(fun, updated=())
-    def marked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        with is_guarded(True):
-            return fun(*args, **kwargs)
-
-    return transformed("guard", marked, _guarded_results)
+    return transformed(fun, _enclose_marked)
 
 
 guard.__module__ = "jaxops"
