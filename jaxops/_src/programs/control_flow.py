@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.programs.jaxprs import evaluate, hoisted, opened
 
 #: The primitives that only call a jaxpr, and the parameter that holds it.
@@ -27,6 +28,10 @@ CALLS = {
     "remat2": "jaxpr",
     "xla_metadata_call": "jaxpr",
 }
+#: The calls that are differentiated by a rule of their own, and not through their jaxpr.
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", "linear_call")
+#: The hijax classes behind `checkpoint`, `checkpoint_name` and `scan`, under JAX's flags for them.
+_HIJAX_WITHOUT_RULES = ("CheckpointName", "RematTraced", "Scan3")
 #: The calls that tell the compiler something, and that `rebuild` therefore keeps.
 _KEPT_CALLS = ("remat2", "xla_metadata_call")
 #: The jaxpr of these combines single numbers, and is no control flow.
@@ -84,7 +89,7 @@ def subprograms(eqn: Any) -> list[Subprogram]:
     name, params, every = eqn.primitive.name, eqn.params, range(len(eqn.invars))
     if name in CALLS or name == "shard_map":
         return [Subprogram(params[CALLS.get(name, "jaxpr")], every)]
-    if name in ("call_hi_primitive", "guard"):  # the first is a `checkpoint`, under `jax_remat3`
+    if name in ("call_hi_primitive", "guard"):
         return [Subprogram(_expanded(eqn), every)]
     if name == "cond":
         return [Subprogram(branch, every[1:]) for branch in params["branches"]]
@@ -96,6 +101,22 @@ def subprograms(eqn: Any) -> list[Subprogram]:
         _, start, stop, end = itertools.accumulate(params["const_lengths"])
         return [Subprogram(params["jaxprs"].solve, [*every[start:stop], *every[end:]])]
     return []
+
+
+def is_hijax_with_a_rule(eqn: Any) -> bool:
+    """Whether an equation is a hijax primitive that brings its own derivatives."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return False
+    primitive = eqn.params["_prim"]
+    while type(primitive).__name__ == "VmapOf":
+        primitive = primitive.prim
+    has_derivative = any(is_inexact(v.aval) for v in eqn.outvars)
+    return has_derivative and type(primitive).__name__ not in _HIJAX_WITHOUT_RULES
+
+
+def has_own_rule(eqn: Any) -> bool:
+    """Whether an equation's derivative can differ from that of its subprogram."""
+    return eqn.primitive.name in _CUSTOM_RULES or is_hijax_with_a_rule(eqn)
 
 
 def is_opaque(eqn: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxops._src.programs.axes import Axes, Labels, axes, shape_of
-from jaxops._src.programs.control_flow import Subprogram, subprograms
+from jaxops._src.programs.control_flow import Subprogram, has_own_rule, subprograms
 from jaxops._src.programs.dependence import (
     Cause,
     Dependence,
@@ -29,7 +29,6 @@ is_followed = jax.make_user_context(False)
 
 _Dependences = Sequence[Dependence]
 _SUMS = ("dot_general", "reduce_sum")
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", "linear_call")
 
 
 class CustomRule(NamedTuple):
@@ -153,8 +152,8 @@ class Follower:
             branches = zip(*(run(i, given) for i, given in enumerate(taken)), strict=True)
             return [self._one_of(each, operands[0], path) for each in branches]
         results = run(0, taken[0])
-        is_outermost = all(each.primitive.name not in _CUSTOM_RULES for each in path[:-1])
-        if name in _CUSTOM_RULES and is_outermost and any(map(_has_rows, operands)):
+        is_outermost = not any(map(has_own_rule, path[:-1]))
+        if has_own_rule(eqn) and is_outermost and any(map(_has_rows, operands)):
             self.rules[tuple(map(id, path))] = CustomRule(path, operands, results)
         return results
 

@@ -133,25 +133,26 @@ class Interpreter:
     def _control_flow(
         self, eqn: Any, last: Subprogram, operands: list[Tracked], kinds: list[Kind]
     ) -> list[Tracked]:
-        def packed(x: Tracked, kind: Kind) -> Tracked:
-            """Every turn of a loop, and every branch, must give arrays of the same shapes."""
-            if is_inlined(eqn):
-                return x
-            x = self.as_kind(x, kind)
-            if is_unreduced(jax.typeof(x.value)):
-                return Tracked(x.value, kind)
-            live, pole = (m if m is None else full(m, x.value) for m in (x.live, x.pole))
-            return replace(x, live=live, pole=pole)
-
         def run(sub: Subprogram, allowed: Any, inputs: list[Tracked]) -> list[Tracked]:
             inner = self if allowed is None else replace(self, allowed=allowed)
             results = inner.run(sub.jaxpr, inputs)
-            return results if sub.is_condition else list(map(packed, results, kinds))
+            if sub.is_condition or is_inlined(eqn):
+                return results
+            return list(map(inner._packed, results, kinds))
 
         given = [x.kind for x in operands]
         entering = dict(zip(last.operands, self.analysis.inputs(last, given), strict=True))
-        operands = [packed(x, entering.get(i, x.kind)) for i, x in enumerate(operands)]
+        if not is_inlined(eqn):
+            operands = [self._packed(x, entering.get(i, x.kind)) for i, x in enumerate(operands)]
         return rebuild(eqn, run, operands, None if self.allowed is True else self.allowed)
+
+    def _packed(self, x: Tracked, kind: Kind) -> Tracked:
+        """`x` with full masks, since all iterations and branches must give the same shapes."""
+        x = self.as_kind(x, kind)
+        if is_unreduced(jax.typeof(x.value)):
+            return Tracked(x.value, kind)
+        live, pole = (m if m is None else full(m, x.value) for m in (x.live, x.pole))
+        return replace(x, live=live, pole=pole)
 
     def _factor(self, eqn: Any, place: int, operands: list[Tracked]) -> Factor:
         x, other, v = operands[place], operands[1 - place], eqn.invars[place]
