@@ -156,7 +156,7 @@ def test_a_masked_matrix_in_a_batch_of_solves(rng):
 def test_complex_numbers():
     z = np.complex64([3 + 4j, 0])
     found = _cured(
-        lambda z: jnp.where(z != 0, jnp.angle(z) + (1 / z).real, 0).sum(), jnp.asarray(z)
+        lambda z: jnp.where(abs(z) > 1, jnp.angle(z) + (1 / z).real, 0).sum(), jnp.asarray(z)
     )
     expected = jax.grad(lambda z: jnp.angle(z) + (1 / z).real)(z[0])
     np.testing.assert_allclose(found, [expected, 0], 1e-5)

@@ -67,13 +67,6 @@ class Step:
         return self.eqn.primitive.name
 
 
-def is_plain_call(eqn: Any) -> bool:
-    """Whether an equation only calls a jaxpr, without a rule of its own or given shardings."""
-    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
-    is_placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
-    return eqn.primitive.name in ("jit", "closed_call", "eval_jaxpr") and not is_placed
-
-
 _REDUCTIONS = ("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum")
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxops._src.chunking.graph import Step, Value, is_plain_call
+from jaxops._src.chunking.graph import Step, Value
 from jaxops._src.chunking.regions import Region
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs.control_flow import has_side_effects, subprograms
+from jaxops._src.programs.control_flow import has_side_effects, is_plain_call, subprograms
 from jaxops._src.programs.jaxprs import rewrite
 
 

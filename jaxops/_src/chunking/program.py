@@ -11,13 +11,13 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jaxops._src.chunking import loops, reasons
-from jaxops._src.chunking.graph import Graph, Step, Value, is_plain_call
+from jaxops._src.chunking.graph import Graph, Step, Value
 from jaxops._src.chunking.linearity import degrees, linear_output
 from jaxops._src.chunking.regions import Cover, Region, in_order
 from jaxops._src.chunking.wide import FAR_SMALLER, Wide, candidates, device_bytes, made_from_alike
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.selective import with_derivatives_of
-from jaxops._src.programs.control_flow import rebuild, subprograms
+from jaxops._src.programs.control_flow import is_plain_call, rebuild, subprograms
 from jaxops._src.programs.guard.primitive import guarded_program, with_other_program
 from jaxops._src.programs.jaxprs import as_written, evaluate, opened, rewrite
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.chunking.graph import Graph, Step, Value, is_plain_call
+from jaxops._src.chunking.graph import Graph, Step, Value
 from jaxops._src.chunking.nodes import Node, Part, bind, of_primitive
 from jaxops._src.chunking.views import Mixed, View
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs.control_flow import has_side_effects, subprograms
+from jaxops._src.programs.control_flow import has_side_effects, is_plain_call, subprograms
 from jaxops._src.programs.jaxprs import evaluate, traced
 
 #: Whether a program makes a part itself. If it only tries to, the part may become an input.

@@ -289,7 +289,7 @@ COPIES = """copy create_linear device_put layout_constraint name optimization_ba
     stage stop_gradient vary_unreduced_cast vary_unreduced_cast_p with_memory_space_constraint
     xla_metadata_value"""
 
-_ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
+ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
     atanpi bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type cos cosh
     cospi digamma div empty eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
     igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1
@@ -300,7 +300,7 @@ _ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan a
     sub tan tanh tanpi threefry2x32 threefry4x32 xor zeros_like zeta"""
 
 _TABLE: dict[str, Callable[[Any], Axes | None]] = {
-    _ELEMENTWISE: _elementwise,
+    ELEMENTWISE: _elementwise,
     COPIES: _pairwise,
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor": (
         partial(_reduction, "axes")

@@ -89,7 +89,7 @@ def subprograms(eqn: Any) -> list[Subprogram]:
     name, params, every = eqn.primitive.name, eqn.params, range(len(eqn.invars))
     if name in CALLS or name == "shard_map":
         return [Subprogram(params[CALLS.get(name, "jaxpr")], every)]
-    if name in ("call_hi_primitive", "guard"):
+    if name in ("call_hi_primitive", "guard", "linear_pair"):
         return [Subprogram(_expanded(eqn), every)]
     if name == "cond":
         return [Subprogram(branch, every[1:]) for branch in params["branches"]]
@@ -103,20 +103,27 @@ def subprograms(eqn: Any) -> list[Subprogram]:
     return []
 
 
-def is_hijax_with_a_rule(eqn: Any) -> bool:
-    """Whether an equation is a hijax primitive that brings its own derivatives."""
-    if eqn.primitive.name != "call_hi_primitive":
-        return False
+def is_plain_call(eqn: Any) -> bool:
+    """Whether an equation only calls a jaxpr, without a rule of its own or given shardings."""
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    is_placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+    return eqn.primitive.name in ("jit", "closed_call", "eval_jaxpr") and not is_placed
+
+
+def hijax_class(eqn: Any) -> type:
+    """The class that defines a hijax primitive, also under a `vmap`."""
     primitive = eqn.params["_prim"]
     while type(primitive).__name__ == "VmapOf":
         primitive = primitive.prim
-    has_derivative = any(is_inexact(v.aval) for v in eqn.outvars)
-    return has_derivative and type(primitive).__name__ not in _HIJAX_WITHOUT_RULES
+    return type(primitive)
 
 
 def has_own_rule(eqn: Any) -> bool:
     """Whether an equation's derivative can differ from that of its subprogram."""
-    return eqn.primitive.name in _CUSTOM_RULES or is_hijax_with_a_rule(eqn)
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name in _CUSTOM_RULES
+    has_derivative = any(is_inexact(v.aval) for v in eqn.outvars)
+    return has_derivative and hijax_class(eqn).__name__ not in _HIJAX_WITHOUT_RULES
 
 
 def is_opaque(eqn: Any) -> bool:

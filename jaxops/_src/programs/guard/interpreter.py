@@ -1,9 +1,9 @@
-"""Runs the program of a derivative, and cancels the NaNs whose right value is known.
+"""Runs the jaxpr of a derivative, and cancels the NaNs whose right value is known.
 
-Along one path of the chain rule, a pole (an infinite slope at finite operands) is cancelled by an
-entry that is left out, and by a zero slope between it and the inputs. A zero that is computed
-between it and the result cancels nothing, since the limit can be anything. Where an operand of the
-function's step is infinite already, any zero cancels.
+A pole is a partial derivative that is not finite at finite operands. Along one path of the chain
+rule, an entry that is left out cancels any pole. A zero partial derivative cancels only the pole of
+a square root, and only if it lies between that root and the inputs. Where an operand of the
+function's equation is infinite already, any zero cancels.
 """
 
 import warnings
@@ -34,16 +34,16 @@ from jaxops._src.programs.jaxprs import evaluate, rewrite
 
 
 class Mode(Enum):
-    """What the program computes, which decides the zeros that cancel a pole."""
+    """What the jaxpr computes, which decides the zeros that cancel a square root's pole."""
 
     REVERSE = auto()
-    """Cotangents. A zero slope comes after the pole, and cancels it."""
+    """Cotangents. A zero partial derivative comes after the pole, and cancels it."""
     FORWARD = auto()
     """Tangents. A zero tangent comes before the pole, and cancels it."""
     HIGHER = auto()
-    """A higher derivative. A zero slope cancels no pole, or `sqrt(x⁴)` would get no curvature."""
+    """A higher derivative. No computed zero cancels it, or `sqrt(x⁴)` would get no curvature."""
     RULE = auto()
-    """The backward rule of an op. By the ops' convention, each zero cotangent cancels."""
+    """The backward rule of an op. By the ops' convention, each zero cotangent cancels any pole."""
 
 
 @jax.tree_util.register_dataclass
@@ -56,7 +56,10 @@ class Tracked:
     live: Mask | None = None
     """The entries that are not left out."""
     pole: Mask | None = None
-    """Where, if the value is not finite, a pole may be the cause."""
+    """The entries that are not finite, and that no computed zero cancels. Without it, all such.
+
+    In forward mode it also marks the zero tangent of a norm at zero. That is only a subgradient, so
+    it cancels no second root."""
 
 
 def _is_derivative(x: Tracked) -> bool:
@@ -91,8 +94,9 @@ class Interpreter:
             return found
         value = self.cleared(x)
         if is_unreduced(jax.typeof(value)):
-            return Tracked(value, kind, *self._needed(lambda: True, lambda: True))
+            return Tracked(value, kind, *self._needed(kind, lambda: True, lambda: True))
         masks = self._needed(
+            kind,
             lambda: value != 0 if x.live is None else x.live,
             lambda: ~jnp.isfinite(value) if x.pole is None else x.pole,
         )
@@ -104,12 +108,13 @@ class Interpreter:
             return x.value
         return jnp.where(self.allowed, jnp.zeros_like(x.value), x.value)
 
-    def _needed(self, live: Callable[[], Any], pole: Callable[[], Any]) -> tuple[Any, Any]:
-        """Computes those of the two masks that the mode follows."""
-        return (
-            live() if self.mode in (Mode.REVERSE, Mode.HIGHER) else None,
-            pole() if self.mode in (Mode.FORWARD, Mode.HIGHER) else None,
-        )
+    def _needed(
+        self, kind: Kind, live: Callable[[], Any], pole: Callable[[], Any]
+    ) -> tuple[Any, Any]:
+        """Computes those of the two masks that a derivative of this kind has."""
+        if self.mode == Mode.RULE:
+            return None, None
+        return live(), pole() if self.mode != Mode.REVERSE or kind >= Kind.PAST_ROOT else None
 
     def _step(self, eqn: Any, operands: list[Tracked], kinds: list[Kind]) -> list[Tracked]:
         given = [x.kind for x in operands]
@@ -120,9 +125,8 @@ class Interpreter:
         if subs := subprograms(eqn):
             return self._control_flow(eqn, subs[-1], operands, kinds)
         if any(is_unreduced(v.aval) for v in (*eqn.invars, *eqn.outvars)):
-            masks = self._needed(lambda: True, lambda: True)
-            results = evaluate(eqn, *(x.value for x in operands))
-            return [Tracked(y, kind, *masks) for y, kind in zip(results, kinds, strict=True)]
+            results = zip(evaluate(eqn, *(x.value for x in operands)), kinds, strict=True)
+            return [Tracked(y, kind, True, True) for y, kind in results]
         if is_product(eqn, given):
             return [self._product(eqn, operands, kinds[0])]
         if is_opaque(eqn) and self.mode != Mode.RULE:
@@ -155,16 +159,19 @@ class Interpreter:
         return replace(x, live=live, pole=pole)
 
     def _factor(self, eqn: Any, place: int, operands: list[Tracked]) -> Factor:
-        x, other, v = operands[place], operands[1 - place], eqn.invars[place]
+        x, v = operands[place], eqn.invars[place]
         is_divisor = place not in primitives.PRODUCTS[eqn.primitive.name]
-        value, is_rule = jnp.asarray(x.value, v.aval.dtype), self.mode == Mode.RULE
+        value, is_reverse = jnp.asarray(x.value, v.aval.dtype), self.mode == Mode.REVERSE
         if _is_derivative(x):
-            live = True if x.live is None else x.live
-            pole = (is_rule or _is_derivative(other)) if x.pole is None else x.pole
-            return Factor(value, x.kind, live, pole, x.live is None, is_divisor)
-        kind = Kind.SINGULAR if is_rule else as_slope(eqn, place, x.kind)
-        pole = jnp.isinf(value) if kind == Kind.UNBOUNDED else kind == Kind.SINGULAR
-        factor = Factor(value, kind, True, pole, False, is_divisor)
+            live, pole = (True if mask is None else mask for mask in (x.live, x.pole))
+            meets_zeros = is_reverse and x.kind == Kind.STEEP
+            return Factor(value, x.kind, live, pole, x.live is None, is_divisor, meets_zeros)
+        kind = Kind.SINGULAR if self.mode == Mode.RULE else as_slope(eqn, place, x.kind)
+        pole = jnp.isinf(value) if kind == Kind.UNBOUNDED else kind > Kind.UNBOUNDED
+        if kind == Kind.ROOT_POLE and self.mode == Mode.FORWARD:
+            pole = operands[1 - place].pole
+        is_flat = is_reverse and not is_divisor and kind in (Kind.EXPONENTIAL, Kind.UNBOUNDED)
+        factor = Factor(value, kind, True, pole, is_flat, is_divisor)
         return factor._replace(live=~factor.zero()) if kind <= Kind.FIXED else factor
 
     def _product(self, eqn: Any, operands: list[Tracked], kind: Kind) -> Tracked:
@@ -174,13 +181,30 @@ class Interpreter:
                 return replace(other, value=evaluate(eqn, *(x.value for x in operands))[0])
         a, b = (self._factor(eqn, place, operands) for place in (0, 1))
         y, live = product(eqn, a, b, [x.value for x in operands[2:]], self.allowed)
+        slope, derivative = sorted((a, b), key=lambda x: x.kind)
+        is_root, is_forward = slope.kind == Kind.ROOT_POLE, self.mode == Mode.FORWARD
+
+        def live_in_forward_mode() -> Mask:
+            """An exponential that is 0 is flat, so no later pole counts."""
+            is_flat = slope.kind in (Kind.EXPONENTIAL, Kind.UNBOUNDED) and not slope.is_divisor
+            return both(live, ~slope.zero() | (y != 0)) if is_flat and is_entrywise else live
 
         def pole() -> Mask:
-            if not is_entrywise:
+            if is_root and self.mode == Mode.REVERSE:  # two roots in a row are a higher root
+                causes = [derivative._replace(pole=True)]
+            elif is_entrywise or self.mode == Mode.REVERSE:
+                causes = [derivative, slope._replace(pole=is_root or slope.pole)]
+            else:
                 return ~jnp.isfinite(y)
-            return both(either(*(both(x.pole, x.bad()) for x in (a, b))), ~jnp.isfinite(y))
+            found = (both(x.pole, x.bad()) if is_entrywise else x.has_pole() for x in causes)
+            is_lost = both(either(*found), ~jnp.isfinite(y))
+            if kind < Kind.PAST_ROOT or not (is_entrywise and is_forward):
+                return is_lost
+            at_a_kink = either(is_root and slope.bad(), both(derivative.pole, ~slope.zero()))
+            return either(is_lost, both(at_a_kink, y == 0))
 
-        return Tracked(y, kind, *self._needed(lambda: live, pole))
+        masks = self._needed(kind, live_in_forward_mode if is_forward else lambda: live, pole)
+        return Tracked(y, kind, *masks)
 
     def _linear(self, eqn: Any, operands: list[Tracked], kinds: list[Kind]) -> list[Tracked]:
         """Any other step. What is no derivative counts as live, unless it is a fixed zero."""
@@ -208,10 +232,13 @@ class Interpreter:
             found = spread_of(list(map(live_of, operands)))
             return [either(found[0], results[0] != 0)] if name in primitives.CLIPS else found
 
-        def pole() -> list[Mask]:
-            return spread_of([x.pole if x.pole is not None else False for x in operands])
+        def pole_of(x: Tracked) -> Mask:
+            return _is_derivative(x) and ~jnp.isfinite(x.value) if x.pole is None else x.pole
 
-        masks = (each or [None] * len(results) for each in self._needed(live, pole))
+        def pole() -> list[Mask]:
+            return spread_of(list(map(pole_of, operands)))
+
+        masks = (each or [None] * len(results) for each in self._needed(max(kinds), live, pole))
         return list(map(Tracked, results, kinds, *masks))
 
 

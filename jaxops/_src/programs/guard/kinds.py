@@ -22,21 +22,27 @@ class Kind(IntEnum):
     ZEROS = 0
     """Constant zeros, which JAX gives as the cotangent of a result that nothing uses."""
     FIXED = 1
-    """It does not move with what is differentiated, so its zeros leave entries out."""
+    """It does not depend on the differentiated inputs, so its zeros leave entries out."""
     EXPONENTIAL = 2
-    """A sum of exponentials. It is zero only by an infinite operand, so it makes no pole."""
-    MOVING = 3
-    """It moves. Where it is not finite, an operand of the function's step was not finite."""
-    UNBOUNDED = 4
+    """Sums, products and quotients of exponentials. Where that is 0, it is 0 nearby too."""
+    ROOT = 3
+    """A square root, times a constant."""
+    MOVING = 4
+    """It depends on those inputs. If it is not finite, its equation had such an operand."""
+    UNBOUNDED = 5
     """The exponential of a singular value. Its infinities are poles, and its NaNs are not."""
-    SINGULAR = 5
-    """A slope that can have a pole: it is not finite, although the step's operands are."""
-    DERIVATIVE = 6
-    """A tangent or a cotangent that has met no singular slope."""
-    PAST_POLE = 7
-    """One that has, and has met a moving slope since."""
-    STEEP = 8
-    """One that has yet to meet the next moving slope, which is the zero slope in a norm at zero."""
+    ROOT_POLE = 6
+    """A partial derivative that divides by a square root, and has no other pole."""
+    SINGULAR = 7
+    """A partial derivative that can have a pole: it is not finite, although the operands are."""
+    DERIVATIVE = 8
+    """A tangent or a cotangent that has been multiplied by nothing with a pole."""
+    PAST_POLE = 9
+    """A tangent or a cotangent that has."""
+    PAST_ROOT = 10
+    """One that has passed the pole of a square root."""
+    STEEP = 11
+    """One that has just passed that pole. In a norm, its next differentiated factor is the 0."""
 
 
 class Flow(NamedTuple):
@@ -91,38 +97,52 @@ def is_product(eqn: Any, kinds: Sequence[Kind]) -> bool:
 
 def as_slope(eqn: Any, place: int, kind: Kind) -> Kind:
     """The kind of the factor that an operand of a product stands for: a divisor's reciprocal."""
-    divides = place not in primitives.PRODUCTS[eqn.primitive.name]
-    if divides and kind == Kind.ZEROS:
-        return Kind.FIXED
-    return Kind.SINGULAR if divides and kind >= Kind.MOVING else kind
+    if place in primitives.PRODUCTS[eqn.primitive.name] or kind == Kind.EXPONENTIAL:
+        return kind
+    if kind == Kind.ROOT and eqn.primitive.name == "div":
+        return Kind.ROOT_POLE
+    return Kind.FIXED if kind <= Kind.FIXED else Kind.SINGULAR
 
 
 def _of_product(eqn: Any, kinds: Sequence[Kind]) -> Kind:
     k = int(kinds[1] > kinds[0])
-    slope = as_slope(eqn, 1 - k, kinds[1 - k])
-    if slope in (Kind.UNBOUNDED, Kind.SINGULAR):
+    kind, slope, name = kinds[k], as_slope(eqn, 1 - k, kinds[1 - k]), eqn.primitive.name
+    if slope == Kind.ROOT_POLE:
         return Kind.STEEP
-    # A factor that many entries share, such as a length scale, is not the zero slope of a norm.
-    is_shared = (
-        eqn.primitive.name == "mul" and eqn.invars[1 - k].aval.shape != eqn.outvars[0].aval.shape
-    )
-    return kinds[k] if slope <= Kind.FIXED or is_shared else min(kinds[k], Kind.PAST_POLE)
+    # A factor that many entries share, such as a length scale, is not the zero of a norm.
+    is_shared = name == "mul" and eqn.invars[1 - k].aval.shape != eqn.outvars[0].aval.shape
+    if slope > Kind.FIXED and not is_shared:
+        kind = min(kind, Kind.PAST_ROOT)
+    return max(kind, Kind.PAST_POLE) if slope > Kind.MOVING else kind
 
 
 def _of_moving(eqn: Any, kinds: Sequence[Kind], is_value: bool) -> Kind:
-    """The kind of a float that is computed from at least one that moves."""
+    """The kind of a float that is computed from at least one that is differentiated."""
     name, top = eqn.primitive.name, max(kinds)
     if name in primitives.STEPS:
         return Kind.FIXED
     if name in ("exp", "exp2"):
         return Kind.EXPONENTIAL if is_value or top <= Kind.MOVING else Kind.UNBOUNDED
-    sums = name in ("abs", "reduce_sum", "select_n") or (name == "add" and min(kinds) == top)
-    if top == Kind.EXPONENTIAL and (sums or name in primitives.MOVES):
+    if name in ("logistic", "sqrt") and (is_value or top <= Kind.MOVING):
+        return Kind.ROOT if name == "sqrt" else Kind.EXPONENTIAL
+    is_moved = name in primitives.MOVES
+    if top == Kind.EXPONENTIAL:
+        combines = name in ("add", "div", "dot_general", "mul") and min(kinds) == top
+        if is_moved or combines or name in ("abs", "reduce_sum", "select_n"):
+            return top
+    if top == Kind.ROOT and (is_moved or (name == "mul" and min(kinds) <= Kind.FIXED)):
         return top
-    if is_value:  # if it is not finite, then the steps that read it have such an operand
-        return Kind.SINGULAR if name == "erf_inv" else Kind.MOVING  # whose slope is `exp(y²)`
-    has_pole = any(kinds[i] >= Kind.MOVING for i in primitives.singular_operands(eqn, len(kinds)))
-    if has_pole or (top == Kind.UNBOUNDED and name not in primitives.MOVES):
+    if is_value:  # if it is not finite, then the equations that read it have such an operand
+        return Kind.SINGULAR if name == "erf_inv" else Kind.MOVING  # whose derivative is `exp(y²)`
+    if name == "rsqrt" and top <= Kind.MOVING:
+        return Kind.ROOT_POLE
+    if name in ("mul", "div"):
+        low, high = sorted(as_slope(eqn, i, kind) for i, kind in enumerate(kinds))
+        if high == Kind.ROOT_POLE and low <= Kind.MOVING:
+            return high
+    places = primitives.singular_operands(eqn, len(kinds))
+    has_pole = any(kinds[i] > Kind.EXPONENTIAL for i in places)
+    if has_pole or (top > Kind.MOVING and not is_moved and name != "neg"):
         return Kind.SINGULAR
     return max(top, Kind.MOVING)
 
@@ -157,13 +177,17 @@ class Analysis:
     Args:
         program: The outermost jaxpr.
         revise: `(eqn, kinds) -> kinds`, for a caller who has to guess where derivatives begin.
+        results_are_values: Whether to take all its results as marked by `mark_result`.
     """
 
     def __init__(
-        self, program: Any, revise: Callable[[Any, list[Kind]], list[Kind]] = lambda _, kinds: kinds
+        self,
+        program: Any,
+        revise: Callable[[Any, list[Kind]], list[Kind]] = lambda _, kinds: kinds,
+        results_are_values: bool = False,
     ) -> None:
         self._values: set[Any] = set()
-        _values(program, (), self._values)
+        _values(program, [results_are_values] * len(opened(program)[0].outvars), self._values)
         self._revise = revise
         self._flows: dict[Any, Flow] = {}
 

@@ -18,6 +18,7 @@ from jaxops._src.core.sharding import is_unreduced, varying
 from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked
 from jaxops._src.programs.guard.kinds import Analysis, Kind, mark_result
 from jaxops._src.programs.guard.masks import Mask, both
+from jaxops._src.programs.guard.preparation import prepared
 from jaxops._src.programs.jaxprs import as_function, traced
 
 Function = Callable[..., list[Any]]
@@ -124,10 +125,11 @@ def linearized(plan: Plan, moving: list[int]) -> Linearization:
     kinds, moved = picked(plan.kinds, plan.inputs), list[int]()
     kinds = [max(kind, Kind.MOVING) if i in moving else kind for i, kind in enumerate(kinds)]
     count, types = len(kinds), picked(plan.jaxpr.in_avals, plan.inputs)
+    fun = prepared(plan.from_inputs, types, kinds)
 
     def linearize(*operands: Any) -> tuple[list[Any], Any]:
         def of_moving(*xs: Any) -> tuple[list[Any], list[Any]]:
-            ys = plan.from_inputs(*merged(operands, moving, xs))
+            ys = fun(*merged(operands, moving, xs))
             tracers = set(map(type, xs))  # a result that depends on them is a tracer of their type
             depending = (i for i, y in enumerate(ys) if type(y) in tracers)
             moved[:] = [i for i in depending if is_inexact(jax.typeof(ys[i]))]

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxops._src.programs import axes
+
+ELEMENTWISE = set(axes.ELEMENTWISE.split())
 #: These multiply. Beside each stand the operands in which it is linear; the other is a divisor.
 PRODUCTS = {
     "mul": (0, 1),
@@ -52,7 +55,7 @@ WITHOUT_POLES = {
     *("abs", "atan", "conv_general_dilated", "cos", "cosh", "dot_general", "erf", "erfc", "expm1"),
     *("logistic", "mul", "reduce_max", "reduce_min", "sin", "sinh", "sort", "square", "tanh"),
     *("asinh", "bessel_i0e", "bessel_i1e", "cospi", "cummax", "cummin", "cumprod", "fma", "sinpi"),
-    *("one_minus_square", "polynomial", "reduce_prod", "reduce_window_max", "top_k"),
+    *("exp", "exp2", "one_minus_square", "polynomial", "reduce_prod", "reduce_window_max", "top_k"),
 }
 
 

@@ -34,6 +34,8 @@ class Factor(NamedTuple):
     outweighs_poles: bool
     """Whether all its zeros cancel a pole."""
     is_divisor: bool
+    meets_zeros: bool = False
+    """Whether it is a cotangent right after a square root's pole, which zeros are due to cancel."""
 
     def zero(self) -> Array:
         """Where the factor is zero."""
@@ -52,6 +54,10 @@ class Factor(NamedTuple):
         if zero_does is True:
             return self.zero()
         return either(negated(self.live), zero_does is not False and both(self.zero(), zero_does))
+
+    def has_pole(self) -> Mask:
+        """Whether any entry is bad in a way that only an entry that is left out cancels."""
+        return self.pole if isinstance(self.pole, bool) else jnp.any(self.pole & self.bad())
 
     def without(self, cancelled: Mask) -> Array:
         """The operand, with a harmless number for each bad one that is cancelled."""
@@ -102,11 +108,9 @@ def _trimmed(x: Factor, other: Factor, axes: dict[int, int], allowed: Mask) -> F
 
 def _needs_a_check(x: Factor, other: Factor) -> bool:
     """Whether a pole in `x` is likely to meet single zeros of the other that cancel it."""
-    if x.kind in (Kind.UNBOUNDED, Kind.SINGULAR):
+    if Kind.MOVING < x.kind < Kind.DERIVATIVE:
         return True
-    if other.kind <= Kind.FIXED:
-        return x.kind >= Kind.PAST_POLE
-    return x.kind == Kind.STEEP and x.pole is False
+    return x.kind >= Kind.PAST_POLE if other.kind <= Kind.FIXED else x.meets_zeros
 
 
 def _dot(eqn: Any, a: Factor, b: Factor, allowed: Mask) -> tuple[Array, Mask]:
@@ -141,7 +145,7 @@ def _checked(eqn: Any, a: Factor, b: Factor, rest: list[Any], allowed: Mask) -> 
 
     def stays(x: Factor, other: Factor) -> Array:
         """The entries of `x` that do not cancel every bad entry of the other."""
-        return full(negated(x.cancels(other.pole is not False)), x.value)
+        return full(negated(x.cancels(other.has_pole())), x.value)
 
     def repaired() -> Array:
         spoiled = (compute(a.bad(), stays(b, a)) != 0) | (compute(stays(a, b), b.bad()) != 0)
