@@ -38,7 +38,7 @@ def staged(name: str, run: Run, fun: Callable[[], _Result]) -> _Result:
 
 
 def _call_with_nnx(nnx: Any, stage: Stage, *call: Any) -> Any:
-    """NNX lets a traced function update only copies of its objects, so this writes those back."""
+    """NNX lets a traced function change only copies of its objects, so this writes those back."""
 
     def is_object(x: Any) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)
@@ -47,23 +47,37 @@ def _call_with_nnx(nnx: Any, stage: Stage, *call: Any) -> Any:
     objects = {i: x for i, x in enumerate(leaves) if is_object(x)}
     if not objects:
         return stage(lambda: call[0](*call[1], **call[2]))
+    tag, afterwards = object(), list[Any]()
 
-    def on_copies() -> tuple[Any, Any]:
-        copies = nnx.clone(objects)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
+    def contents(x: Any) -> tuple[Any, list[Any]]:
+        graph, state = nnx.split(x)
+        return graph, list(map(id, jax.tree.leaves(state)))
+
+    def on_copies() -> tuple[Any, dict[int, Any]]:
+        """The result, and those arrays of the objects that are new."""
+        with nnx.merge_context(tag, True) as context:
+            copies = context.merge(graph, state)
         fun, args, kwargs = jax.tree.unflatten(
             structure, (dict(enumerate(leaves)) | copies).values()
         )
+        before = {i: contents(x) for i, x in copies.items()}
         result = fun(*args, **kwargs)
-        changed = [
-            (path, x)
-            for path, x in nnx.to_flat_state(nnx.state(copies))
-            if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, ())))
-        ]
-        return result, nnx.from_flat_state(changed)
+        # An object of an outer trace may be read, but NNX refuses to write it back.
+        changed = {i: x for i, x in copies.items() if contents(x) != before[i]}
+        with nnx.split_context(tag) as context:
+            new_graph, new_state = context.split(changed)
+        arrays, layout = jax.tree.flatten(new_state)
+        afterwards.extend((new_graph, layout, dict(enumerate(arrays))))
+        old = set(map(id, jax.tree.leaves(state)))
+        return result, {i: x for i, x in enumerate(arrays) if id(x) not in old}
 
-    result, updates = stage(on_copies)
-    nnx.update(objects, updates)
+    with nnx.update_context(tag):
+        with nnx.split_context(tag) as context:
+            graph, state = context.split(objects)
+        result, new = stage(on_copies)
+        new_graph, layout, arrays = afterwards
+        with nnx.merge_context(tag, False) as context:
+            context.merge(new_graph, layout.unflatten((arrays | new).values()))
     return result
 
 

@@ -56,8 +56,9 @@ class Tracked:
     live: Mask | None = None
     """The entries that are not left out."""
     pole: Mask | None = None
-    """The entries that are not finite, and that no computed zero cancels. Without it, all such.
+    """The entries that are not finite, and that no computed zero cancels.
 
+    A cotangent that has passed no square root needs none: that is all of them past another pole.
     In forward mode it also marks the zero tangent of a norm at zero. That is only a subgradient, so
     it cancels no second root."""
 
@@ -163,8 +164,11 @@ class Interpreter:
         is_divisor = place not in primitives.PRODUCTS[eqn.primitive.name]
         value, is_reverse = jnp.asarray(x.value, v.aval.dtype), self.mode == Mode.REVERSE
         if _is_derivative(x):
-            live, pole = (True if mask is None else mask for mask in (x.live, x.pole))
-            meets_zeros = is_reverse and x.kind == Kind.STEEP
+            live, meets_zeros = (
+                True if x.live is None else x.live,
+                is_reverse and x.kind == Kind.STEEP,
+            )
+            pole = (not is_reverse or x.kind > Kind.DERIVATIVE) if x.pole is None else x.pole
             return Factor(value, x.kind, live, pole, x.live is None, is_divisor, meets_zeros)
         kind = Kind.SINGULAR if self.mode == Mode.RULE else as_slope(eqn, place, x.kind)
         pole = jnp.isinf(value) if kind == Kind.UNBOUNDED else kind > Kind.UNBOUNDED
@@ -191,7 +195,7 @@ class Interpreter:
 
         def pole() -> Mask:
             if is_root and self.mode == Mode.REVERSE:  # two roots in a row are a higher root
-                causes = [derivative._replace(pole=True)]
+                causes = [derivative._replace(pole=derivative.kind > Kind.DERIVATIVE)]
             elif is_entrywise or self.mode == Mode.REVERSE:
                 causes = [derivative, slope._replace(pole=is_root or slope.pole)]
             else:
@@ -233,7 +237,9 @@ class Interpreter:
             return [either(found[0], results[0] != 0)] if name in primitives.CLIPS else found
 
         def pole_of(x: Tracked) -> Mask:
-            return _is_derivative(x) and ~jnp.isfinite(x.value) if x.pole is None else x.pole
+            if x.pole is not None:
+                return x.pole
+            return _is_derivative(x) and x.kind > Kind.DERIVATIVE and ~jnp.isfinite(x.value)
 
         def pole() -> list[Mask]:
             return spread_of(list(map(pole_of, operands)))
