@@ -27,7 +27,7 @@ from jaxops._src.programs.control_flow import (
     subprograms,
 )
 from jaxops._src.programs.guard import primitives
-from jaxops._src.programs.guard.kinds import Analysis, Kind, as_slope, is_product
+from jaxops._src.programs.guard.kinds import UNCERTAIN_ZEROS, Analysis, Kind, as_slope, is_product
 from jaxops._src.programs.guard.masks import Mask, both, either, full, spread
 from jaxops._src.programs.guard.products import Factor, product
 from jaxops._src.programs.jaxprs import evaluate, rewrite
@@ -59,8 +59,8 @@ class Tracked:
     """The entries that are not finite, and that no computed zero cancels.
 
     A cotangent that has passed no square root needs none: that is all of them past another pole.
-    In forward mode it also marks the zero tangent of a norm at zero. That is only a subgradient, so
-    it cancels no second root."""
+    In forward mode it also marks zeros that cancel no root, such as the tangent of a norm at zero,
+    which is only a subgradient."""
 
 
 def _is_derivative(x: Tracked) -> bool:
@@ -202,10 +202,10 @@ class Interpreter:
                 return ~jnp.isfinite(y)
             found = (both(x.pole, x.bad()) if is_entrywise else x.has_pole() for x in causes)
             is_lost = both(either(*found), ~jnp.isfinite(y))
-            if kind < Kind.PAST_ROOT or not (is_entrywise and is_forward):
+            if not (is_entrywise and is_forward):
                 return is_lost
-            at_a_kink = either(is_root and slope.bad(), both(derivative.pole, ~slope.zero()))
-            return either(is_lost, both(at_a_kink, y == 0))
+            is_uncertain = either(is_root and slope.bad(), both(derivative.pole, ~slope.zero()))
+            return either(is_lost, both(is_uncertain, y == 0))
 
         masks = self._needed(kind, live_in_forward_mode if is_forward else lambda: live, pole)
         return Tracked(y, kind, *masks)
@@ -242,6 +242,8 @@ class Interpreter:
             return _is_derivative(x) and x.kind > Kind.DERIVATIVE and ~jnp.isfinite(x.value)
 
         def pole() -> list[Mask]:
+            if eqn.params.get("name") == UNCERTAIN_ZEROS and self.mode == Mode.FORWARD:
+                return live()
             return spread_of(list(map(pole_of, operands)))
 
         masks = (each or [None] * len(results) for each in self._needed(max(kinds), live, pole))

@@ -14,6 +14,8 @@ from jaxops._src.programs.guard import primitives
 from jaxops._src.programs.jaxprs import opened
 
 _RESULT = "jaxops.guard.result"
+#: The `checkpoint_name` of zeros that stand for a derivative which is not known.
+UNCERTAIN_ZEROS = "jaxops.guard.uncertain"
 
 
 class Kind(IntEnum):

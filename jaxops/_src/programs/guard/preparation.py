@@ -5,7 +5,7 @@ so they are written into the derivative here:
 
 | the function has | its derivative gets |
 |---|---|
-| `where(x == 0, a, b)`, where `x` has a derivative | a cotangent for `b` that is not left out |
+| `where(x == 0, a, b)`, where `x` has a derivative | a path through `b`, which is then not left out |
 | a pole, or a custom rule, at an operand that stays 0 or infinite | a constant zero factor |
 | a `custom_jvp` that is infinite at a finite operand | a pole there |
 | `x ** 0.5` | the derivative of `sqrt(x)` |
@@ -21,6 +21,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
@@ -38,7 +39,7 @@ from jaxops._src.programs.control_flow import (
     rebuild,
     subprograms,
 )
-from jaxops._src.programs.guard.kinds import Analysis, Kind, mark_result
+from jaxops._src.programs.guard.kinds import UNCERTAIN_ZEROS, Analysis, Kind, mark_result
 from jaxops._src.programs.guard.linear_pair import linear_pair
 from jaxops._src.programs.guard.masks import Mask, both, either, full
 from jaxops._src.programs.guard.neighbourhood import (
@@ -62,27 +63,27 @@ _Packed = tuple[Any, dict[str, Any]]
 
 
 def _zeros_from(derivative: Any) -> Any:
-    """Zeros that are left out only where the derivative is."""
+    """Zeros that cancel no pole, except where the derivative is left out."""
     zeros = ad.zeros_like_aval(jax.typeof(derivative))
     if is_unreduced(jax.typeof(derivative)):
         return zeros
-    return lax.select(jnp.isfinite(derivative), derivative - derivative, zeros)
+    zeros = lax.select(jnp.isfinite(derivative), derivative - derivative, zeros)
+    return checkpoint_name(zeros, UNCERTAIN_ZEROS)
 
 
 @jax.custom_jvp
 def _also_from(y: Any, other: Any) -> Any:
-    """`y`. In reverse mode the other array gets zeros, which are left out only where `y` is.
-
-    Forward mode stays as it is, since stock JAX drops a branch's tangent there, NaN or not.
-    """
+    """`y`, with a path from the other array that carries such zeros. No derivative changes."""
     return y
 
 
 @_also_from.defjvp
 def _(primals: Any, tangents: Any) -> Any:
-    aval = jax.typeof(tangents[1])
-    rules = lambda *_: [ad.zeros_like_aval(aval)], lambda _, g: [_zeros_from(*g)]
-    return primals[0], tangents[0] + linear_pair(*rules, [], tangents[1:], [aval])[0]
+    def zeros(_: Any, derivatives: Sequence[Any]) -> list[Any]:
+        return [_zeros_from(*derivatives)]
+
+    (path,) = linear_pair(zeros, zeros, [], tangents[1:], [jax.typeof(tangents[1])])
+    return primals[0], tangents[0] + path
 
 
 def _picked_at_a_point(eqn: Any, operands: Sequence[Variable]) -> list[tuple[Variable, Any]]:
