@@ -39,9 +39,11 @@ def _is_resolved(fun: Unary, x: Array) -> Array:
     simpson = (slope + 4 * slopes[2] + slope.mT) / 6  # it has the ends, so a kink shows in it
 
     def is_coarse(rise: Array) -> Array:
-        """Whether `fun` misses such a rise just outside the pair, as only rounding makes it do."""
+        """Whether `fun` misses such a rise outside the pair, by more than its bend explains."""
         step = -jnp.sign(gap) * rise / jnp.abs(slope)
-        return jnp.abs(each(fun, x + step) - y - slope * step) > rise / 32
+        beyond, slope_beyond = each(jax.value_and_grad(fun), x + step)
+        bend = jnp.abs((slope_beyond - slope) * step)
+        return (bend < rise / 2) & (jnp.abs(beyond - y - slope * step) > rise / 32 + bend)
 
     eps, misfit = 4 * jnp.finfo(x.dtype).eps, jnp.abs(gauss * gap - (y.mT - y))
     within_rounding = misfit <= eps * (jnp.abs(y) + jnp.abs(y.mT))
