@@ -1,7 +1,7 @@
 """`matrix_function` against SciPy and mpmath, above all where eigenvalues repeat."""
 
 import itertools
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -88,6 +88,17 @@ def test_awkward_functions(ours, exact, values):
     close(_with_gradient(ours)(a)[1], _exactly(exact, a)[1], 2e-5, 1e-6)
 
 
+def test_a_step_between_eigenvalues_of_which_one_is_near_a_minimum():
+    def fun(x):
+        return 1 + x * x + (x > 0.5)
+
+    low = np.float32([1e-4, 1e-3, 1e-2, 0.1])
+    da = run(
+        lambda a: matrix_function(fun, a)[:, 0, 1], np.float32([np.diag([x, 1]) for x in low]), g=2
+    )[1]
+    close(da[:, 0, 1], (fun(1) - fun(f64(low))) / (1 - low))
+
+
 def _shrink(x, size):
     return x - jnp.clip(x, -size / 100, size / 100)
 
@@ -120,6 +131,83 @@ def test_a_matrix_that_is_not_symmetric():
     assert np.isnan([y[0], da[0]]).all()
     assert np.isfinite(da[1]).all()
     close(jnp.trace(y[1]), np.trace(linalg.sqrtm(f64(s @ t))))
+
+
+def _is_refused(a):
+    """For each matrix. The function is new at each call, so that it is traced for this platform."""
+    return np.isnan(jax.jit(lambda a: matrix_function(lambda x: x, a))(a)).all((-2, -1))
+
+
+def _covariances(rng, n):
+    """Of a sample: plain, with features in different units, with a common factor, and turned."""
+    x, units = rng.normal(size=(3, 3 * n, n)), np.logspace(-1, 1, n)
+    turn = stats.special_ortho_group.rvs(n, random_state=rng)
+    samples = x[0], x[1] * units, x[2] + 3 * rng.normal(size=(3 * n, 1))
+    return [*(np.cov(x.T) for x in samples), turn * np.logspace(0, -2, n) @ turn.T]
+
+
+def _check_products(rng, bits, dtype=np.float32):
+    """Symmetric formulas pass, although each product rounds its operands. `s @ t` does not."""
+
+    def rounded(x):
+        mantissa, exponent = np.frexp(x)
+        return np.float32(np.ldexp(np.round(mantissa * 2.0**bits), exponent - bits))
+
+    def product(*factors):
+        return reduce(lambda a, b: rounded(a) @ rounded(b), factors)
+
+    good, bad, n = [], [], 8
+    for _ in range(10):
+        for s, t in zip(_covariances(rng, n), _covariances(rng, n), strict=True):
+            (values, v), root, jacobian = linalg.eigh(s), linalg.sqrtm(s), normal(rng, n, n)
+            good += [product(root, t, root), product(jacobian, s, jacobian.T), product(v.T, s, v)]
+            good += [product(v * np.log(values), v.T)]
+            bad += [product(s, t)]
+    refused = _is_refused(jnp.asarray(np.array(good + bad), dtype))
+    equal(refused, [False] * len(good) + [True] * len(bad))
+
+
+def _check_large_entries():
+    """A feature in other units hides no asymmetry, among the others or between it and them."""
+    hidden = [
+        np.array([[big, link, 0], [link, 1, 0.5], [0, 0.5, 1]]) @ np.diag([big, last, 1])
+        for big in (1e2, 1e4, 1e8)
+        for link, last in ((0, 4), (0.3 * big**0.5, 1))
+    ]
+    assert _is_refused(np.float32(hidden)).all()
+
+
+def test_each_entry_is_judged_against_its_own_row_and_column(rng):
+    _check_large_entries()
+    _check_products(rng, 24)
+    s, t = np.float32([[100, 0, 0], [0, 1, 0.5], [0, 0.5, 1]]), np.diag(np.float32([100, 4, 1]))
+    with pytest.raises(ValueError, match=r"^matrix_function: `a` must be symmetric"):
+        matrix_function(jnp.sqrt, s @ t)
+    root = matrix_function(jnp.sqrt, s)
+    distance = jnp.trace(s + t - 2 * matrix_function(jnp.sqrt, root @ t @ root))
+    close(distance, np.trace(s + t - 2 * linalg.sqrtm(f64(s @ t))), 1e-4)
+
+
+def test_rounding_passes_in_rows_that_cancel_and_beside_a_diagonal_of_zeros(rng):
+    v = np.float32(stats.special_ortho_group.rvs(8, 40, random_state=0))
+    singular = v.mT @ (v * np.float32([1e3, 1, 0, 0, 0, 0, 0, 0]) @ v.mT) @ v
+    hollow = (v + v.mT) * (1 - np.eye(8)) * (1 + 1e-6 * normal(rng, 8, 8))
+    assert not _is_refused(np.float32([singular, hollow, 0 * v])).any()
+
+
+@pytest.mark.full
+def test_products_in_half_precision(rng, half):
+    _check_products(rng, jnp.finfo(half).nmant + 1, half)
+
+
+@pytest.mark.usefixtures("plain_forms")
+class TestTheLimitOfAccelerators:
+    @pytest.mark.parametrize("bits", [11, 8], ids=["tensorfloat32", "bfloat16"])
+    def test_products(self, rng, bits):
+        _check_products(rng, bits)
+
+    def test_large_entries(self):
+        _check_large_entries()
 
 
 @pytest.mark.full

@@ -17,6 +17,7 @@ from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.core.selective import differentiated_as
 from jaxops._src.numerics import platform
+from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.ops.matrices import divided
 from jaxops._src.ops.matrices.stacks import (
     check_matrices,
@@ -41,13 +42,34 @@ _OP = "matrix_function"
 
 @compiled
 def _is_asymmetric(a: Array) -> Array:
-    """Which matrices differ from their transpose by far more than rounding."""
+    """Which matrices have an entry that differs from its mirror image by more than rounding.
+
+    Rounding is a share of the largest entry in that row and column. Where a large row meets a small
+    column, such a share could outweigh the small eigenvalue, so their two scales cap it.
+    """
     x, eps = whole(lax.stop_gradient(a)), float(jnp.finfo(float_type(a)).eps)
-    asymmetry, size = (jnp.abs(m).max((-2, -1), keepdims=True, initial=0) for m in (x - x.mT, x))
-    if x.dtype == jnp.float64:
-        return asymmetry > 1e-6 * size
-    # By default, an accelerator rounds the operands of a product to half precision.
-    return platform.tuned(lambda share: asymmetry > max(share, 8 * eps) * size, 5e-4, 2e-2)
+
+    def of_rows(m: Array) -> Array:
+        return m.max(-1, keepdims=True, initial=0)
+
+    def of_pairs(column: Array) -> Array:
+        return jnp.maximum(column, column.mT)
+
+    size = of_pairs(jnp.abs(x))
+    largest = of_rows(size)
+    # For a covariance this is about the standard deviation. It also serves a diagonal of zeros.
+    scale = of_rows(safe_div(size, jnp.sqrt(largest).mT))
+    scale = jnp.maximum(scale, jnp.sqrt(_diagonal(size)).mT)
+    reference = jnp.minimum(of_pairs(largest), 8 * scale * scale.mT)
+    # A row that has cancelled holds only the rounding of the rows with which it shares an entry.
+    noise = 4 * jnp.finfo(x.dtype).eps * of_rows(jnp.where(size > 0, largest.mT, 0))
+    excess = jnp.abs(x - x.mT) - of_pairs(noise)
+
+    def exceeds(share: float) -> Array:
+        return (excess > max(share, 2 * eps) * reference).any((-2, -1), keepdims=True)
+
+    # By default, an accelerator rounds the operands of a product, at worst to bfloat16.
+    return exceeds(1e-6) if x.dtype == jnp.float64 else platform.tuned(exceeds, 5e-4, 1e-2)
 
 
 def _usable(a: Array) -> tuple[Array, Array]:
@@ -168,10 +190,11 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
         fun: A differentiable function of one real number, which is applied to each eigenvalue by
             itself. What it closes over gets its gradient too.
         a: Symmetric matrices, of shape `(..., n, n)`. Their gradient is symmetric too. An asymmetry
-            far above rounding is an error, or gives NaN where it is traced. As a share of the
-            largest entry, the limit is 1e-6 in float64, 5e-4 in float32, and 8 epsilon in half
-            precision. On accelerators, whose products round more, it is 2% at least, except in
-            float64.
+            above rounding is an error, or gives NaN where it is traced. Each entry is judged
+            against the largest of its row and column, or about `8·√(aᵢᵢ·aⱼⱼ)` if that is less. The
+            limit is 1e-6 of that in float64, 5e-4 in float32, and 2 epsilon in half precision. On
+            accelerators, whose products round more, it is 1% at least, except in float64. If your
+            formula is symmetric but loses more digits than that, pass `(a + a.mT) / 2`.
 
     See also:
         `polar`, `guard`
