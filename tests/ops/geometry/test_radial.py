@@ -110,6 +110,61 @@ def test_awkward_functions(fun, slopes):
     close(run(partial(radial, fun), [0, 1e-6, 4], g=1)[1], slopes, 2e-5, 0)
 
 
+def _well(r, centre):
+    return jnp.exp(-(((r - centre) / 0.01) ** 2))
+
+
+def _table(r, scale):
+    knots = jnp.linspace(0, 3, 32, dtype=r.dtype)
+    return jnp.interp(r / scale, knots, jnp.cos(knots))
+
+
+_AROUND = np.linspace(-2, 2, 17)
+_CENTRES, _SCALES = np.linspace(0.05, 3, 60)[:, None], np.logspace(-3, 3, 7)[:, None]
+_BASIS = np.linspace(0, 30, 301)[:, None]
+#: Functions that a few points do not describe, with their parameters and distances.
+FEATURES = {
+    "well": (_well, _CENTRES, _CENTRES + _AROUND / 100),
+    "well in a bowl": (lambda r, c: r * r - _well(r, c), _CENTRES, _CENTRES + _AROUND / 100),
+    "well on a slope": (lambda r, c: r - _well(r, c), _CENTRES, _CENTRES + _AROUND / 100),
+    "basis": (lambda r, c: jnp.exp(-10 * (r - c) ** 2), _BASIS, np.abs(_BASIS + _AROUND) + 0.01),
+    "table": (lambda r, s: (r / s) ** 2 + _table(r, s), _SCALES, _SCALES * (1.01 + _AROUND / 2)),
+}
+
+
+def _check_against_float64(derivative, fun, parameters, r):
+    """Away from 0, the plain formula is accurate."""
+
+    def of(function, *args):
+        return np.asarray(jax.jit(jax.vmap(jax.vmap(derivative(function), (0, None))))(*args))
+
+    args = np.float32(r * r), np.float32(parameters[:, 0])
+    with jax.enable_x64(True):
+        expected = of(lambda squared, p: fun(jnp.sqrt(squared), p), *map(f64, args))
+    size = np.abs(expected).max(1, keepdims=True)
+    found = of(lambda squared, p: radial(lambda r: fun(r, p), squared), *args)
+    close(found / size, expected / size, 0, 2e-4)
+
+
+@pytest.mark.parametrize("case", FEATURES.values(), ids=FEATURES)
+def test_narrow_features_have_their_gradient(case):
+    _check_against_float64(jax.grad, *case)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["well in a bowl", "basis"])
+def test_narrow_features_have_their_second_derivatives(name):
+    def hessian(fun):
+        return lambda *args: jnp.array(jax.hessian(fun, (0, 1))(*args))
+
+    _check_against_float64(hessian, *FEATURES[name])
+
+
+def test_the_flank_of_a_narrow_well():
+    slope = jax.jit(jax.grad(lambda r: radial(partial(_well, centre=0.65), r * r)))(0.655)
+    close(slope, -100 * np.exp(-0.25), 1e-4)
+
+
 def test_a_slope_at_zero_behaves_as_in_l2_norm():
     for derivative in (jax.grad, jax.hessian):
         ours = derivative(lambda x: radial(lambda r: r, x @ x))
