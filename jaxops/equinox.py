@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._src.core import arguments as check
-from jaxops._src.core.dtypes import widen
+from jaxops._src.core.dtypes import is_float, widen
 from jaxops._src.frameworks.extras import check_model, needs, warn_of_own_norms
-from jaxops._src.ops.embedding import embed
+from jaxops._src.frameworks.inputs import any_complex, rows_as_indexed
 from jaxops._src.ops.layers.group_norm import group_norm
 from jaxops._src.ops.layers.layer_norm import layer_norm
 from jaxops._src.ops.layers.standardization import Statistics, standardized
@@ -43,6 +43,12 @@ def _check_shape(layer: Any, name: str, x: Any, shape: tuple[int, ...]) -> None:
         )
 
 
+def _has_floats(layer: Any, x: Any) -> bool:
+    """Whether our rules apply. Equinox computes complex numbers, and rounds to integers."""
+    x = check.as_array(type(layer).__name__, "x", x, "numbers")
+    return check.has_kind(x, jnp.floating) and not any_complex(layer.weight, layer.bias)
+
+
 def _with_state(y: Array, state: Any) -> Any:
     return y if state is _NO_STATE else (y, state)
 
@@ -53,6 +59,8 @@ class LayerNorm(eqx.nn.LayerNorm):
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
         """Normalises one example. A `state` is handed back beside it."""
         _check_shape(self, "x", x, self.shape)
+        if not _has_floats(self, x):
+            return _with_state(super().__call__(x), state)
         return _with_state(layer_norm(x, *_affine(self), axis=None, epsilon=self.eps), state)
 
 
@@ -62,6 +70,8 @@ class RMSNorm(eqx.nn.RMSNorm):
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
         """Normalises one example. A `state` is handed back beside it."""
         _check_shape(self, "x", x, self.shape)
+        if not _has_floats(self, x):
+            return _with_state(super().__call__(x), state)
         x = check.real("RMSNorm", "x", x)
         (weight, bias), on = (
             _affine(self),
@@ -80,6 +90,8 @@ class GroupNorm(eqx.nn.GroupNorm):
 
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Any = None) -> Any:
         """Normalises one example, of shape `(channels, ...)`. A `state` is handed back."""
+        if not _has_floats(self, x):
+            return _with_state(super().__call__(x), state)
         y = group_norm(x[None], *_affine(self), groups=self.groups, epsilon=self.eps)
         return _with_state(y[0], state)
 
@@ -88,9 +100,11 @@ class Embedding(eqx.nn.Embedding):
     """`eqx.nn.Embedding`, with the rule of `embed`."""
 
     def __call__(self, x: Any, *, key: Any = None) -> Array:
-        """The row of one id."""
+        """The row of one id. One that is out of range gets the nearest row, as in Equinox."""
         _check_shape(self, "x", x, ())
-        return embed(self.weight, x)
+        if not is_float(self.weight):
+            return super().__call__(x)
+        return rows_as_indexed("Embedding", "x", self.weight, x)[0]
 
 
 _OURS: dict[Any, type] = {

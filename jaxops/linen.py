@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._src.core.dtypes import is_float
 from jaxops._src.frameworks import flax_layers
 from jaxops._src.frameworks.extras import needs
 from jaxops._src.ops.layers.group_norm import divisor
@@ -34,6 +35,8 @@ class LayerNorm(nn.LayerNorm):
     @nn.compact
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, mask=mask)
         scale, bias = _affine(self, _features(self, "feature_axes", x))
         return flax_layers.vector_norm(self, x, scale, bias, mask, centered=True)
 
@@ -44,6 +47,8 @@ class RMSNorm(nn.RMSNorm):
     @nn.compact
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, mask=mask)
         scale, _ = _affine(self, _features(self, "feature_axes", x))
         return flax_layers.vector_norm(self, x, scale, None, mask, centered=False)
 
@@ -54,6 +59,8 @@ class GroupNorm(nn.GroupNorm):
     @nn.compact
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, mask=mask)
         channels = jnp.shape(x)[-1]
         if (self.num_groups is None) == (self.group_size is None):
             raise ValueError(
@@ -76,6 +83,8 @@ class BatchNorm(nn.BatchNorm):
         self, x: Any, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
         """Normalises `x`, and in training updates the running statistics."""
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, use_running_average, mask=mask)
         stored = nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
@@ -99,4 +108,4 @@ class Embed(nn.Embed):
     def __call__(self, inputs: Array) -> Array:
         """The row of each id."""
         (table,) = self.promote_dtype(self.embedding, dtype=self.dtype, inexact=False)
-        return flax_layers.look_up(table, inputs)
+        return flax_layers.look_up(table, inputs) if is_float(table) else super().__call__(inputs)

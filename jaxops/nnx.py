@@ -1,13 +1,12 @@
 """Flax NNX's layers, computed by jaxops. Their arguments, variables and dtypes are Flax's."""
 
-import functools
 import warnings
 from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
-from jaxops._src.core.dtypes import wide_type
+from jaxops._src.core.dtypes import is_float, wide_type
 from jaxops._src.frameworks import flax_layers
 from jaxops._src.frameworks.extras import check_model, needs, warn_of_own_norms
 
@@ -19,17 +18,6 @@ __all__ = ["BatchNorm", "Embed", "GroupNorm", "LayerNorm", "RMSNorm", "convert"]
 _Model = TypeVar("_Model")
 
 
-def _checked(base: Any) -> Any:
-    """Flax's constructor, with its signature, and then our check."""
-
-    @functools.wraps(base.__init__)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        base.__init__(self, *args, **kwargs)
-        flax_layers.check_options(self)
-
-    return __init__
-
-
 def _promoted(layer: Any, x: Any, *variables: Any) -> Any:
     arrays = (None if v is None else v[...] for v in variables)
     return layer.promote_dtype((x, *arrays), dtype=layer.dtype)
@@ -38,36 +26,36 @@ def _promoted(layer: Any, x: Any, *variables: Any) -> Any:
 class LayerNorm(nnx.LayerNorm):
     """`nnx.LayerNorm`, with the rule of `layer_norm`."""
 
-    __init__ = _checked(nnx.LayerNorm)
-
     @jax.named_scope("jaxops.nnx.LayerNorm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         x, scale, bias = _promoted(self, x, self.scale, self.bias)
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, mask=mask)
         return flax_layers.vector_norm(self, x, scale, bias, mask, centered=True)
 
 
 class RMSNorm(nnx.RMSNorm):
     """`nnx.RMSNorm`, with the rule of `rms_norm`."""
 
-    __init__ = _checked(nnx.RMSNorm)
-
     @jax.named_scope("jaxops.nnx.RMSNorm")
     def __call__(self, x: Any, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         x, scale = _promoted(self, x, self.scale)
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, mask=mask)
         return flax_layers.vector_norm(self, x, scale, None, mask, centered=False)
 
 
 class GroupNorm(nnx.GroupNorm):
     """`nnx.GroupNorm`, with the rule of `group_norm`."""
 
-    __init__ = _checked(nnx.GroupNorm)
-
     @jax.named_scope("jaxops.nnx.GroupNorm")
     def __call__(self, x: Any, *, mask: Array | None = None) -> Array:
         """Normalises `x`. What `mask` excludes does not enter the statistics."""
         x, scale, bias = _promoted(self, x, self.scale, self.bias)
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, mask=mask)
         if x.shape[-1:] != (channels := self.num_groups * self.group_size,):
             raise ValueError(f"GroupNorm: `x` must have {channels} channels, got shape {x.shape}")
         return flax_layers.group_norm(self, x, scale, bias, mask, groups=self.num_groups)
@@ -75,8 +63,6 @@ class GroupNorm(nnx.GroupNorm):
 
 class BatchNorm(nnx.BatchNorm):
     """`nnx.BatchNorm`, with the rules of `batch_norm` and `batch_norm_inference`."""
-
-    __init__ = _checked(nnx.BatchNorm)
 
     @jax.named_scope("jaxops.nnx.BatchNorm")
     def __call__(
@@ -89,6 +75,8 @@ class BatchNorm(nnx.BatchNorm):
                 "BatchNorm: `use_running_average` must be given to the constructor or to the call"
             )
         x, *_, scale, bias = _promoted(self, x, self.mean, self.var, self.scale, self.bias)
+        if flax_layers.is_left_to_flax(self, x):
+            return super().__call__(x, stored, mask=mask)
         options: Any = {"training": not stored, "axis_name": self.axis_name}
         y, running = flax_layers.batch_norm(
             self, x, scale, bias, mask, (self.mean[...], self.var[...]), **options
@@ -105,6 +93,8 @@ class Embed(nnx.Embed):
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         """The row of each id."""
         (table,) = self.promote_dtype((self.embedding[...],), dtype=self.dtype, inexact=False)
+        if not is_float(table):
+            return super().__call__(inputs, out_sharding)
         y = flax_layers.look_up(table, inputs)
         if out_sharding is None:
             return y
@@ -136,8 +126,7 @@ def convert(model: _Model) -> _Model:
 
     The copy has its own variables, with the same arrays, metadata and sharing. Only running
     statistics in half precision become float32, which is what a training step leaves, so that a
-    loop can carry the model. A layer with an option that jaxops cannot honour stays as it is, with
-    a warning, and so does a norm of a class or subclass of yours.
+    loop can carry the model. A norm of a class or subclass of yours stays as it is, with a warning.
 
     Examples:
         >>> from flax import nnx
@@ -149,17 +138,14 @@ def convert(model: _Model) -> _Model:
     warn_of_own_norms(__name__, model, _modules, tuple(_OURS))
     model = nnx.clone(model)
     for path, layer in nnx.iter_graph(model):
-        if not isinstance(layer, tuple(_OURS)) or isinstance(layer, tuple(_OURS.values())):
-            continue
-        try:
-            flax_layers.check_options(layer)
-            if type(layer) not in _OURS:
-                raise ValueError(f"{type(layer).__name__} is a subclass, with its own computation")
-        except ValueError as reason:
-            place = ".".join(map(str, ("model", *path)))
-            warnings.warn(f"jaxops.nnx.convert leaves `{place}` alone. {reason}", stacklevel=2)
-        else:
+        if type(layer) in _OURS:
             object.__setattr__(layer, "__class__", _OURS[type(layer)])
+        elif isinstance(layer, tuple(_OURS)) and not isinstance(layer, tuple(_OURS.values())):
+            warnings.warn(
+                f"jaxops.nnx.convert leaves `{'.'.join(map(str, ('model', *path)))}` alone. "
+                f"{type(layer).__name__} is a subclass, with its own computation",
+                stacklevel=2,
+            )
     for layer in _modules(model):
         if isinstance(layer, BatchNorm):
             _widen_statistics(layer)

@@ -1,5 +1,8 @@
 """The layers and calls that are compared with Flax's own, in NNX and in Linen."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -44,6 +47,23 @@ DTYPES = [
     (jnp.float16, jnp.float32, jnp.bfloat16),
     (jnp.int32, jnp.float32, None),
 ]
+#: Padding, both ends of the range, and ids beyond them, for a table of 7 rows.
+IDS = np.array([-1, -7, -8, 0, 6, 7, 100])
+#: What jaxops has no rule for: the options, and a factor of the data.
+for_each_fallback = pytest.mark.parametrize(
+    ("unusual", "factor"),
+    [
+        ({}, 1 + 2j),
+        ({"param_dtype": jnp.complex64}, 1),
+        ({"epsilon": np.float32([1, 2, 3, 4, 5, 6])}, 1),
+    ],
+    ids=["complex data", "complex parameters", "epsilons"],
+)
+
+
+def same(found, expected):
+    """For complex numbers too."""
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6, strict=True), found, expected)
 
 
 def shaken(rng, leaves):

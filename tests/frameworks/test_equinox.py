@@ -4,10 +4,12 @@ import equinox as eqx
 import flax.linen
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
 import jaxops
+from tests.frameworks.flax_cases import IDS, same
 from tests.frameworks.training import check_training, mean_loss
 from tests.helpers import close, equal, normal, pull, run, temporaries
 
@@ -141,10 +143,21 @@ def test_convert_warns_of_a_norm_of_the_users_own(recwarn):
         jaxops.equinox.convert([eqx.nn.LayerNorm(2), Normal(RMSNorm())])
 
 
-@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
-def test_complex_input_is_refused(name):
-    with pytest.raises(TypeError, match="`x` must be an array of real numbers"):
-        getattr(jaxops.equinox, name)(2)(jnp.array([1j, 2]))
+@pytest.mark.parametrize("x", [[1j, 2], [3, 8]], ids=["complex", "integers"])
+def test_what_has_no_rule_is_computed_by_equinox(x):
+    table = eqx.nn.Embedding(weight=jnp.array([x]))
+    layers = eqx.nn.LayerNorm(2), eqx.nn.RMSNorm(2), eqx.nn.GroupNorm(1, 2)
+    models = jaxops.equinox.convert((table, *layers)), (table, *layers)
+    same(*([(table(0), norm(table(0))) for norm in norms] for table, *norms in models))
+
+
+def test_ids_are_read_as_equinox_reads_them(rng):
+    theirs = eqx.nn.Embedding(weight=jnp.asarray(normal(rng, 7, 2)))
+    rows = np.array([6, 0, 0, 0, 6, 6, 6])
+    ours = jaxops.equinox.convert(theirs)
+    y, grads = run(lambda layer: jax.vmap(layer)(IDS), ours, g=1)
+    equal((y, y), (jax.vmap(theirs)(IDS), theirs.weight[rows]))
+    equal((grads.weight[:, 0], ours(-1)), (np.bincount(rows), theirs(-1)))
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,15 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests.frameworks.flax_cases import (
     DTYPES,
+    IDS,
     MASK,
     SHAPE,
     agree,
     data,
     for_each_case,
+    for_each_fallback,
     for_each_norm,
+    same,
     shaken,
 )
 from tests.helpers import close, equal, mesh, pull
@@ -134,9 +137,38 @@ def test_names_and_sharding_annotations():
 
 @pytest.mark.parametrize("rows", [1, 7])
 def test_embed(rng, rows):
-    layers, ids = _both("Embed", rows, 3), jnp.array([[0, 6], [6, 2]])
+    layers, ids = _both("Embed", rows, 3), jnp.array([IDS, IDS[::-1]])
     variables = _variables(rng, layers[1], ids)
     agree(*(jax.tree.leaves(pull(lambda v, m=m: m.apply(v, ids), variables)) for m in layers))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.complex64])
+def test_a_table_that_holds_no_real_floats(dtype):
+    variables = {"params": {"embedding": jnp.arange(14).reshape(7, 2).astype(dtype)}}
+    same(*(layer.apply(variables, IDS) for layer in _both("Embed", 7, 2)))
+
+
+def test_unsigned_ids_do_not_wrap_around():
+    variables, ids = {"params": {"embedding": jnp.ones((7, 1))}}, jnp.uint32([6, 2**32 - 1])
+    equal(jaxops.linen.Embed(7, 1).apply(variables, ids), [[1], [np.nan]])
+
+
+@for_each_norm
+@for_each_fallback
+def test_what_has_no_rule_is_computed_by_flax(rng, name, options, unusual, factor):
+    x = data(rng) * factor
+    same(*(m.init_with_output(KEY, x) for m in _both(name, **options, **unusual)))
+
+
+def test_reductions_in_half_precision(rng):
+    options = {"force_float32_reductions": False, "dtype": jnp.float16}
+    x = np.float16(data(rng))
+    same(*(m.init_with_output(KEY, x) for m in _both("LayerNorm", **options)))
+
+
+def test_running_averages_need_no_mask_that_fits(rng):
+    x, mask = data(rng), np.ones(SHAPE[:2], bool)
+    agree(*(m.init_with_output(KEY, x, mask=mask)[:1] for m in _both("BatchNorm", True)))
 
 
 def test_an_embedding_in_bfloat16_counts_every_use():
@@ -149,8 +181,6 @@ def test_an_embedding_in_bfloat16_counts_every_use():
 @pytest.mark.parametrize(
     ("name", "option", "value"),
     [
-        ("LayerNorm", "axis_index_groups", [[0], [1]]),
-        ("RMSNorm", "force_float32_reductions", False),
         ("LayerNorm", "axis_name", "unbound"),
         ("LayerNorm", "reduction_axes", 4),
         ("GroupNorm", "num_groups", 4),

@@ -10,11 +10,14 @@ from jax.sharding import PartitionSpec as P
 import jaxops
 from tests.frameworks.flax_cases import (
     DTYPES,
+    IDS,
     SHAPE,
     agree,
     data,
     for_each_case,
+    for_each_fallback,
     for_each_norm,
+    same,
     shaken,
 )
 from tests.frameworks.training import check_training, mean_loss
@@ -164,21 +167,40 @@ def test_sharding_annotations(kind):
         )
 
 
-def test_what_cannot_be_honoured_is_refused_or_left_alone():
+def test_a_padding_id_under_a_mask():
+    def loss(layer, ids):
+        return (layer(ids) ** 2 * (ids >= 0)[:, None]).sum()
+
+    model, ids = nnx.Embed(7, 3, rngs=nnx.Rngs(0)), jnp.array([3, 6, -1, -1])
+    layers, step = (jaxops.nnx.convert(model), model), nnx.jit(nnx.value_and_grad(loss))
+    agree(*(jax.tree.leaves((step(layer, ids), layer(IDS))) for layer in layers))
+    assert jnp.isfinite(loss(layers[0], ids))
+
+
+@pytest.mark.filterwarnings(
+    "ignore:scatter inputs", "ignore:Casting complex"
+)  # Flax's running mean
+@for_each_norm
+@for_each_fallback
+def test_what_has_no_rule_is_computed_by_flax(rng, name, options, unusual, factor):
+    x, layers = data(rng) * factor, _both(name, 6, **options, **unusual)
+    same(*(jax.tree.leaves((layer(x), nnx.state(layer))) for layer in layers))
+
+
+def test_groups_of_devices_keep_their_own_statistics():
+    layer = nnx.LayerNorm(1, axis_name="i", axis_index_groups=((0, 1), (2, 3)), rngs=nnx.Rngs(0))
+    specs = {"in_specs": P("i"), "out_specs": P("i"), "check_vma": False}
+    layer = jaxops.nnx.convert(layer)
+    mapped = jax.shard_map(lambda x: layer(x), mesh=mesh(i=4), **specs)
+    close(jax.jit(mapped)(jnp.float32([0, 2, 10, 30])), [-1, 1, -1, 1])
+
+
+def test_a_subclass_is_left_alone():
     class Mine(nnx.RMSNorm):
         pass
 
-    options = {"axis_name": "i", "axis_index_groups": ((0,), (1,)), "rngs": nnx.Rngs(0)}
-    with pytest.raises(ValueError, match=r"^BatchNorm: `axis_index_groups` must be None"):
-        jaxops.nnx.BatchNorm(4, **options)
-    model = nnx.Sequential(nnx.BatchNorm(4, **options), Mine(4, rngs=nnx.Rngs(0)))
-    with pytest.warns(UserWarning, match="alone") as caught:
-        switched = jaxops.nnx.convert(model)
-    assert list(map(type, switched.layers)) == [nnx.BatchNorm, Mine]
-    first, second = (str(w.message) for w in caught)
-    assert "`model.layers.0`" in first
-    assert "`axis_index_groups`" in first
-    assert "Mine" in second
+    with pytest.warns(UserWarning, match=r"`model.layers.0` alone. Mine"):
+        assert type(jaxops.nnx.convert(nnx.Sequential(Mine(4, rngs=nnx.Rngs(0)))).layers[0]) is Mine
 
 
 def test_a_model_of_another_framework_is_refused():

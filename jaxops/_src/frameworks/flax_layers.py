@@ -5,33 +5,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import Axes, along, other_axes
 from jaxops._src.core.dtypes import float_type, is_float, widen
 from jaxops._src.core.scans import keep_rules_in_jvp
+from jaxops._src.frameworks.inputs import any_complex, rows_as_indexed
 from jaxops._src.numerics.slices import Slices
-from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.layers import batch_norm as batch
 from jaxops._src.ops.layers.channels import per_channel
 from jaxops._src.ops.layers.standardization import Groups, Statistics, standardized
 
-#: The options that have one possible value, and why.
-_FIXED = {
-    "axis_index_groups": (None, "statistics are shared over the whole of `axis_name`"),
-    "force_float32_reductions": (True, "statistics are always in float32 at least"),
-}
 
-
-def check_options(layer: Any) -> None:
-    """Refuses an option that cannot be honoured."""
-    for option, (only, reason) in _FIXED.items():
-        if (value := getattr(layer, option, only)) is not only:
-            raise ValueError(
-                f"{type(layer).__name__}: `{option}` must be {only}, got {value!r}; in jaxops, "
-                + reason
-            )
+def is_left_to_flax(layer: Any, x: Any) -> bool:
+    """Whether a norm has data, dtypes or options for which jaxops has no rule."""
+    return (
+        any_complex(x, layer.dtype, layer.param_dtype)
+        or layer.axis_index_groups is not None
+        or not getattr(layer, "force_float32_reductions", True)
+        or any(np.ndim(getattr(layer, option, 0)) for option in ("epsilon", "momentum"))
+    )
 
 
 def axes_of(layer: Any, option: str, x: Any) -> Axes:
@@ -44,7 +39,6 @@ class _Call:
     """The checked arguments of a call. The data is widened if the result is wider."""
 
     def __init__(self, layer: Any, x: Any, scale: Any, bias: Any, mask: Any) -> None:
-        check_options(layer)
         self.op = op = type(layer).__name__
         x = jnp.asarray(check.real(op, "x", x))
         self.dtype = float_type(x, scale, bias) if layer.dtype is None else layer.dtype
@@ -139,7 +133,8 @@ def batch_norm(
     axis_name: Any,
 ) -> tuple[Array, tuple[Array, Array]]:
     """`BatchNorm`, and its new running mean and variance."""
-    call, features = _Call(layer, x, scale, bias, mask), axes_of(layer, "axis", x)
+    call = _Call(layer, x, scale, bias, mask if training else None)
+    features = axes_of(layer, "axis", x)
     axis = features[0] if features else 0
     together = range(axis, axis + len(features))
     moved = jnp.moveaxis(call.x, features, together).shape
@@ -169,8 +164,7 @@ def batch_norm(
     return jnp.moveaxis(y.reshape(moved), together, features).astype(call.dtype), running
 
 
-def look_up(table: Any, ids: Any) -> Array:
-    """`Embed`, whose table of one row serves every id."""
-    if not check.has_kind(table, jnp.floating):
-        raise TypeError(f"Embed: `dtype` and `param_dtype` must be floating, got {table.dtype}")
-    return embed(table, jnp.zeros_like(ids) if len(table) == 1 else ids)
+def look_up(table: Array, ids: Any) -> Array:
+    """`Embed`. An id out of range gives NaN and no gradient, but one row serves every id."""
+    rows, inside = rows_as_indexed("Embed", "inputs", table, ids)
+    return rows if table.shape[0] == 1 else jnp.where(inside, rows, jnp.nan)
