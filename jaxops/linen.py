@@ -107,5 +107,5 @@ class Embed(nn.Embed):
 
     def __call__(self, inputs: Array) -> Array:
         """The row of each id."""
-        (table,) = self.promote_dtype(self.embedding, dtype=self.dtype, inexact=False)
+        table: Any = self.promote_dtype(self.embedding, dtype=self.dtype, inexact=False)[0]
         return flax_layers.look_up(table, inputs) if is_float(table) else super().__call__(inputs)
