@@ -48,7 +48,8 @@ class GPT2(nnx.Module):
             config.number("layer_norm_epsilon", 1e-5),
         )
         self.longest = config.size("n_positions", 1024)
-        self.wte = nnx.Embed(config.size("vocab_size", 50257), width, rngs=rngs)
+        self.vocabulary = config.size("vocab_size", 50257)
+        self.wte = nnx.Embed(self.vocabulary, width, rngs=rngs)
         self.wpe = nnx.Embed(self.longest, width, rngs=rngs)
         self.h = nnx.List(
             Block(width, heads, inner, epsilon, rngs) for _ in range(config.size("n_layer", 12))

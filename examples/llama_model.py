@@ -82,7 +82,8 @@ class Llama(nnx.Module):
     def __init__(self, config, rngs):
         self.longest = config.size("max_position_embeddings", 2048)
         self.depth = config.size("num_hidden_layers", 32)
-        sizes = config.size("vocab_size", 32000), _width(config)
+        self.vocabulary = config.size("vocab_size", 32000)
+        sizes = self.vocabulary, _width(config)
         self.embed_tokens = nnx.Embed(*sizes, dtype=jnp.bfloat16, rngs=rngs)
         self.layers = nnx.vmap(lambda key: Block(config, nnx.Rngs(key)))(self._keys())
         self.norm = _norm(config, rngs)

@@ -10,8 +10,8 @@ import jax
 import model_files
 import numpy as np
 import optax
+import text_files
 from flax import nnx
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import jaxops.nnx
@@ -35,17 +35,6 @@ def options(description, model="distilbert/distilgpt2"):
     return parser
 
 
-def read_text(path):
-    """The text, without a byte order mark and with line ends of any system read as newlines."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        sys.exit(f"{path} must be saved as UTF-8: {error}")
-    if "\0" in text:
-        sys.exit(f"{path} must be saved as UTF-8, but holds zero bytes, as UTF-16 does")
-    return text
-
-
 def prepare(parser, load):
     """The arguments, the model, and for each step sequences of `length + 1` tokens."""
     args = parser.parse_args()
@@ -54,9 +43,9 @@ def prepare(parser, load):
     if min(args.steps, args.batch, args.length) < 1:
         parser.error("--steps, --batch and --length must be positive")
 
-    text, model = read_text(args.text), load(args.model)
-    tokenizer = Tokenizer.from_file(str(model_files.find(args.model, "tokenizer.json"))).compile()
-    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    text, model = text_files.read_text(args.text), load(args.model)
+    tokenizer = model_files.find(args.model, "tokenizer.json")
+    tokens = text_files.tokenize(text, tokenizer, model.vocabulary)
     if (longest := min(len(tokens) - 1, model.longest)) < args.length:
         parser.error(f"this text and model allow a --length of at most {max(longest, 0)}")
     starts = np.random.default_rng(0).integers(

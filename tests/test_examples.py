@@ -128,10 +128,50 @@ def test_a_weight_that_does_not_fit_is_named(example, tmp_path, kind, name, mess
 
 
 def test_a_text_as_windows_saves_it(example, tmp_path):
-    read_text, file = example("training").read_text, tmp_path / "text.txt"
+    read_text, file = example("text_files").read_text, tmp_path / "text.txt"
     file.write_bytes("café\r\n".encode("utf-8-sig"))
     assert read_text(file) == "café\n"
     for stored in ("café".encode("cp1252"), "café".encode("utf-16"), "tea".encode("utf-16-le")):
         file.write_bytes(stored)
         with pytest.raises(SystemExit, match="must be saved as UTF-8"):
             read_text(file)
+
+
+def _save_tokenizer(folder, words="abcd", encoding="utf-8", **settings):
+    vocabulary = {word: i for i, word in enumerate(words)}
+    model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "a"}
+    stored = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Whitespace"}} | settings
+    (folder / "tokenizer.json").write_text(json.dumps(stored), encoding)
+
+
+@pytest.fixture
+def prepare(example, tmp_path, monkeypatch):
+    """The one sequence that an example makes of a text of six tokens."""
+    training, text = example("training"), tmp_path / "text.txt"
+    text.write_text("b c d d c b")
+    options = "--model", _save(tmp_path, "gpt2"), "--steps=1", "--batch=4", "--length=5"
+    monkeypatch.setattr("sys.argv", ["example", str(text), *options])
+    return lambda: training.prepare(training.options(""), example("gpt2_model").load)[2]
+
+
+_TRUNCATION = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+_PADDING = {"strategy": {"Fixed": 64}, "direction": "Left", "pad_to_multiple_of": None}
+_PADDING |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "a"}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"truncation": _TRUNCATION}, {"padding": _PADDING}, {"encoding": "utf-8-sig"}]
+)
+def test_the_tokens_are_those_of_the_whole_text(prepare, tmp_path, settings):
+    _save_tokenizer(tmp_path, **settings)
+    assert prepare().tolist() == [[[1, 2, 3, 3, 2, 1]] * 4]
+
+
+def test_a_tokenizer_that_cannot_be_used_is_named(prepare, tmp_path):
+    for stored in (b"", b'{"model": ', b"{}", b"version https://git-lfs", "{}".encode("utf-16")):
+        (tmp_path / "tokenizer.json").write_bytes(stored)
+        with pytest.raises(SystemExit, match=r"tokenizer\.json (cannot be used|must be saved)"):
+            prepare()
+    _save_tokenizer(tmp_path, "aebcd")
+    with pytest.raises(SystemExit, match=r"tokenizer\.json gives 'd' the id 4.* only 4 tokens"):
+        prepare()
