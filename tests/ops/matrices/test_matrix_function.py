@@ -99,6 +99,13 @@ def test_a_step_between_eigenvalues_of_which_one_is_near_a_minimum():
     close(da[:, 0, 1], (fun(1) - fun(f64(low))) / (1 - low))
 
 
+def test_a_function_that_cancels_near_its_maximum():
+    values = np.float32([[1e-4, 2e-4], [1e-5, 4e-5], [1e-6, 8e-6]])
+    slope = jax.grad(lambda a: 2 * matrix_function(lambda x: jnp.cos(x) - 1, a)[:, 0, 1].sum())
+    da = jax.jit(slope)(values[:, None] * np.eye(2))
+    close(da[:, 0, 1], -np.sin(f64(values).mean(1)), 1e-4, 0)
+
+
 def _shrink(x, size):
     return x - jnp.clip(x, -size / 100, size / 100)
 

@@ -41,9 +41,10 @@ def _is_resolved(fun: Unary, x: Array) -> Array:
     def is_coarse(rise: Array) -> Array:
         """Whether `fun` misses such a rise outside the pair, by more than its bend explains."""
         step = -jnp.sign(gap) * rise / jnp.abs(slope)
-        beyond, slope_beyond = each(jax.value_and_grad(fun), x + step)
-        bend = jnp.abs((slope_beyond - slope) * step)
-        return (bend < rise / 2) & (jnp.abs(beyond - y - slope * step) > rise / 32 + bend)
+        # The derivative is taken halfway, since XLA would store what it shared with the value.
+        bend = 2 * jnp.abs((each(jax.grad(fun), x + step / 2) - slope) * step)
+        missed = jnp.abs(each(fun, x + step) - y - slope * step)
+        return (bend < rise / 2) & (missed > rise / 32 + bend)
 
     eps, misfit = 4 * jnp.finfo(x.dtype).eps, jnp.abs(gauss * gap - (y.mT - y))
     within_rounding = misfit <= eps * (jnp.abs(y) + jnp.abs(y.mT))
