@@ -402,3 +402,25 @@ def test_an_nnx_model_that_is_itself_the_function_is_updated(transform):
     layer = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
     transform(layer)(jnp.array([[1.0], [3.0]]))
     close(layer.mean[...], [1.0])
+
+
+@pytest.mark.parametrize("transform", [jaxops.guard, jaxops.chunk])
+def test_the_attributes_of_an_nnx_model_change_as_under_nnx_jit(transform):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def loss(model, teacher):
+        model.train()
+        model.calls += 1
+        del model.layers[1]
+        return teacher(model(X)).sum()
+
+    def step(transform):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs))
+        model.eval()
+        model.calls = 0
+        nnx.grad(transform(loss))(model, teacher)
+        return model.calls, len(model.layers), model.layers[0].use_running_average
+
+    teacher = nnx.Linear(4, 1, rngs=nnx.Rngs(1))
+    assert step(transform) == step(nnx.jit) == (1, 1, False)

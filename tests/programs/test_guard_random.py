@@ -41,12 +41,20 @@ class Conventions:
         old = self.branch(a)
         return np.where(abs(a - old) < 0.01 * self._step, old, a) if self._recorded else a
 
+    def is_zero(self, a, other):
+        """JAX keeps the branch of `a == 0` if the other branch has a finite derivative."""
+        old, old_other, still = self.branch(a), self.branch(other), self.if_stationary(a)
+        is_regular = bool(self._recorded) and abs(other - old_other) < 20 * self._step
+        return np.where(is_regular, old, still) == 0
+
     def sqrt(self, a):
         return np.where(self.if_stationary(a) == 0, 0, np.sqrt(a))
 
     def maximum(self, a, b):
         side = self.branch(a - b)
-        return np.where(side == 0, (a + b) / 2, np.where(side > 0, a, np.where(side < 0, b, np.maximum(a, b))))
+        return np.where(
+            side == 0, (a + b) / 2, np.where(side > 0, a, np.where(side < 0, b, np.maximum(a, b)))
+        )
 
 
 @jax.custom_vjp
@@ -95,11 +103,11 @@ OPERATIONS = {
     ),
     "where(a == 0, 1, b / a)": (
         lambda a, b: jnp.where(a == 0, 1, b / a),
-        lambda c, a, b: np.where(c.if_stationary(a) == 0, 1, b / a),
+        lambda c, a, b: np.where(c.is_zero(a, b / a), 1, b / a),
     ),
     "where(a != 0, b, 0)": (
         lambda a, b: jnp.where(a != 0, b, 0),
-        lambda c, a, b: np.where(c.if_stationary(a) != 0, b, 0),
+        lambda c, a, b: np.where(c.is_zero(a, b), 0, b),
     ),
     "cond(a[0] > 0, b * b, 0)": (
         lambda a, b: lax.cond(a[0] > 0, lambda: b * b, lambda: np.float32([0, 0])),
@@ -148,7 +156,9 @@ def _differences(program, x, entry):
 
 def _jacfwd(fun):
     """XLA would turn a product with a known basis vector into a `where`, which drops NaNs."""
-    return lambda x: jax.vmap(lambda t: jax.jvp(fun, (x,), (t,))[1])(lax.optimization_barrier(jnp.eye(2)))
+    return lambda x: jax.vmap(lambda t: jax.jvp(fun, (x,), (t,))[1])(
+        lax.optimization_barrier(jnp.eye(2))
+    )
 
 
 def _faults(program, derivative):
@@ -164,8 +174,11 @@ def _faults(program, derivative):
                 continue
             elif np.isfinite(value):
                 with np.errstate(all="ignore"):
+                    if not np.isfinite(_run(program, x, Conventions())):
+                        continue  # XLA has simplified a NaN away, as in `log(a ** 0.4)` at -1
                     differences = list(_differences(program, x, entry))
-                is_right, cured = np.isclose(found[entry], differences, 0.02, 0.02).any(), cured + 1
+                is_right = np.isclose(found[entry], differences, 0.02, 0.02).any()
+                cured += 1
             if not is_right:
                 faults.append(f"{program} at {x}: {found[entry]} for entry {entry} of {stock}")
     return faults, cured

@@ -58,6 +58,8 @@ from jaxops._src.programs.jaxprs import as_function, evaluate, rewrite, traced
 
 #: The questions whose answers go into loops and branches, by name.
 _QUESTIONS = {each.__name__: each for each in (hits_a_pole, nearby, sensitivity, stays_zero)}
+#: Where one operand of these is infinite, the result does not change with the other.
+_FLAT_AT_INFINITY = ("atan2", "igamma", "igammac", "pow")
 #: An array and some of its answers, as a pytree.
 _Packed = tuple[Any, dict[str, Any]]
 
@@ -126,14 +128,13 @@ def _constant_entries(eqn: Any, operands: Sequence[Variable]) -> dict[int, Mask]
         found = answer(stays_infinite, operands[i])
         return {i: found is not False and both(found, _rule_fails(eqn, operands, i))}
     name, places = eqn.primitive.name, poles(eqn, operands)
-    if not places:
-        return {}
-    # Beside an infinite operand, such as the base of a power, the result is flat in the others too.
-    beside = operands[1:] if name == "div" else operands
-    is_infinite = either(*(answer(stays_infinite, x) for x in beside))
-    return {
-        i: either(is_infinite, name != "sqrt" and answer(stays_zero, operands[i])) for i in places
-    }
+
+    def is_constant(x: Variable) -> Mask:
+        beside = operands if name in _FLAT_AT_INFINITY else [x]
+        is_zero = name != "sqrt" and answer(stays_zero, x)  # any zero cancels a root's pole
+        return either(is_zero, *(answer(stays_infinite, each) for each in beside))
+
+    return {i: is_constant(operands[i]) for i in places}
 
 
 def _with_a_visible_pole(y: Variable) -> Any | None:
@@ -220,6 +221,8 @@ class _Preparation:
 
     analysis: Analysis
     changed: bool = False
+    checkpoints: int = 0
+    """How many lie around the equation. Inside one, JAX does not use a hijax backward rule."""
 
     def run(self, closed: Any, inputs: Sequence[Variable]) -> list[Variable]:
         """The results of a jaxpr."""
@@ -246,7 +249,7 @@ class _Preparation:
             if mask is not False:
                 x = jnp.where(mask, values[i], values[i])  # which has the mask's shape too
                 values[i] = self._with_derivative(x, jnp.where(mask, 0 * x, x))
-        if is_differentiated and _is_a_users_hijax(eqn):
+        if is_differentiated and _is_a_users_hijax(eqn) and not self.checkpoints:
             results, self.changed = _with_both_rules(eqn, values), True
         else:
             results = evaluate(eqn, *values)
@@ -318,7 +321,10 @@ class _Preparation:
             packed(x, () if i in carried else of_floats if x.is_differentiated else [nearby])
             for i, x in enumerate(operands)
         ]
-        return list(map(unpacked, rebuild(eqn, run, inputs), kinds))
+        self.checkpoints += (is_checkpoint := eqn.primitive.name == "remat2")
+        results = rebuild(eqn, run, inputs)
+        self.checkpoints -= is_checkpoint
+        return list(map(unpacked, results, kinds))
 
 
 def prepared(
