@@ -19,6 +19,7 @@ from jaxops._src.checking.ulp import (
 )
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
+from jaxops._src.programs.one_device import cpu_with_float64
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,7 +48,7 @@ def plot_op(
         x: The points to evaluate; by default 513 from -8 to 8, with 0 among them. Infinite
             points are drawn just past the others.
         compare: A second function, such as the stock JAX form, drawn dashed.
-        dtype: The dtype in which both are evaluated.
+        dtype: The dtype in which both are evaluated. float64 runs on the CPU.
 
     Returns:
         The matplotlib figure.
@@ -86,8 +87,8 @@ def plot_error(
 
     Args:
         op: Any elementwise function of one array that `jax.grad` can differentiate.
-        reference: The true function, which is evaluated in float64. If it returns a pair, the
-            second array is the true gradient. Otherwise the gradient comes from autodiff, or
+        reference: The true function, which is evaluated in float64 on the CPU. If it returns a
+            pair, the second array is the true gradient. Otherwise that comes from autodiff, or
             from central differences for a NumPy function; those can cancel too. Where a slope
             is too small for them, the plot is shaded, and shows only errors that are certain.
         dtype: The dtype in which `op` and `compare` are evaluated: float32 at most.
@@ -165,7 +166,7 @@ def _evaluate(
     results: list[tuple[str, tuple[Floats, Floats]]] = []
     for name, fun in {"op": op, **({} if compare is None else {"compare": compare})}.items():
         check.function(caller, name, fun)
-        with jax.enable_x64(x.dtype == np.float64):
+        with cpu_with_float64() if x.dtype == np.float64 else jax.enable_x64(False):
             if getattr(jax.eval_shape(fun, x), "shape", None) != x.shape:
                 raise ValueError(f"{caller}: `{name}` must return one number for each point of x")
             label = _name(fun, name)
@@ -179,7 +180,7 @@ def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
     """The reference's value and slope in float64, and the absolute noise in that slope."""
     check.function("plot_error", "reference", reference)
     eps = float(np.finfo(np.float64).eps)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with cpu_with_float64(), np.errstate(all="ignore"):
         found = reference(x)
         if isinstance(found, tuple):
             return as_float64(found[0]), as_float64(found[1]), 0.0

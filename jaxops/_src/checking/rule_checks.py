@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxops._src.checking.differences import central_difference, power_of_two
 from jaxops._src.checking.ulp import Floats, as_float64
+from jaxops._src.programs import one_device
 
 Arrays = list[Any]
 _SAMPLES = 64  # entries of each argument that get a finite difference
@@ -36,6 +37,7 @@ class Subject:
         self.reference = None if reference is None else partial(flat, reference)
         self.results = jax.eval_shape(self.op, self.args)
         self.pull = jax.jit(partial(_pull, self.op))
+        self.pull_wide = one_device.compiled(partial(_pull, self.op))
 
     def cotangent(self, seed: int = 0) -> Arrays:
         """For the results; uneven, never 0, and exact in every dtype."""
@@ -125,19 +127,17 @@ def gradient(s: Subject) -> None:
     """In the given dtypes, against the reference's gradient or finite differences."""
     g = s.cotangent()
     y, found = s.pull(s.args, g)
-    with jax.enable_x64(True):
-        if s.reference is None:
-            truth = list(_differences(jax.jit(s.op), s.wide, g))
-        else:
-            for a, b in zip(y, s.reference(s.wide), strict=True):
-                _compare("the value", a, b, _tolerance(a, *s.args))
-            try:
-                truth = [
-                    (each, np.zeros(()))
-                    for each in jax.jit(partial(_pull, s.reference))(s.wide, g)[1]
-                ]
-            except jax.errors.TracerArrayConversionError:  # a NumPy function
-                truth = list(_differences(s.reference, s.wide, g))
+    if s.reference is None:
+        truth = list(_differences(one_device.compiled(s.op), s.wide, g))
+    else:
+        try:
+            values, gradients = one_device.compiled(partial(_pull, s.reference))(s.wide, g)
+            truth = [(each, np.zeros(())) for each in gradients]
+        except jax.errors.TracerArrayConversionError:  # a NumPy function
+            with one_device.cpu_with_float64():
+                values, truth = s.reference(s.wide), list(_differences(s.reference, s.wide, g))
+        for a, b in zip(y, values, strict=True):
+            _compare("the value", a, b, _tolerance(a, *s.args))
     for name, a, (b, noise) in zip(s.names, found, truth, strict=True):
         if b.size and np.isnan(b).all():
             raise AssertionError(f"no true gradient by {name} is known here; pass a `reference`")
@@ -147,12 +147,11 @@ def gradient(s: Subject) -> None:
 def linearity(s: Subject) -> None:
     """A sum of cotangents gives the sum of their gradients, however large they are."""
     g, h = s.cotangent(), s.cotangent(1)
-    with jax.enable_x64(True):
-        of_g, of_h = (list(map(as_float64, s.pull(s.wide, each)[1])) for each in (g, h))
-        for a, b in ((-3, 1), (2.0**20, 0), (0, 2.0**-20)):
-            mix = partial(jax.tree.map, lambda x, y, a=a, b=b: a * x + b * y)
-            what = f"under the cotangent {a:g}·g + {b:g}·h, the gradient"
-            s.compare(what, s.pull(s.wide, mix(g, h))[1], mix(of_g, of_h))
+    of_g, of_h = (list(map(as_float64, s.pull_wide(s.wide, each)[1])) for each in (g, h))
+    for a, b in ((-3, 1), (2.0**20, 0), (0, 2.0**-20)):
+        mix = partial(jax.tree.map, lambda x, y, a=a, b=b: a * x + b * y)
+        what = f"under the cotangent {a:g}·g + {b:g}·h, the gradient"
+        s.compare(what, s.pull_wide(s.wide, mix(g, h))[1], mix(of_g, of_h))
 
 
 def dtypes(s: Subject) -> None:
@@ -190,22 +189,21 @@ def vmap(s: Subject) -> None:
     """Both orders of `vmap` and `grad` match a loop, with each argument mapped in turn, and all."""
     count, stack = len(s.args), partial(jax.tree.map, lambda *lanes: np.stack(lanes))
     cotangents = s.cotangent(), s.cotangent(1)
-    with jax.enable_x64(True):
-        for mapped in dict.fromkeys([*((k,) for k in range(count)), tuple(range(count))]):
-            axes = [0 if k in mapped else None for k in range(count)]
-            other = [x * (15 / 16) if k in mapped else x for k, x in enumerate(s.wide)]
-            y, grads = stack(*map(s.pull, (s.wide, other), cotangents))
-            args = [x if k in mapped else x[0] for k, x in enumerate(stack(s.wide, other))]
-            summed = [x if k in mapped else x.sum(0) for k, x in enumerate(grads)]
-            over = ", ".join(s.names[k] for k in mapped)
-            for order, fun, expected in (
-                ("vmap of grad", jax.vmap(partial(_pull, s.op), (axes, 0)), grads),
-                ("grad of vmap", partial(_pull, jax.vmap(s.op, (axes,))), summed),
-            ):
-                values, found = jax.jit(fun)(args, stack(*cotangents))
-                for a, b in zip(values, y, strict=True):
-                    _compare(f"in {order} over {over}, the value", a, b, 1e-4)
-                s.compare(f"in {order} over {over}, the gradient", found, expected)
+    for mapped in dict.fromkeys([*((k,) for k in range(count)), tuple(range(count))]):
+        axes = [0 if k in mapped else None for k in range(count)]
+        other = [x * (15 / 16) if k in mapped else x for k, x in enumerate(s.wide)]
+        y, grads = stack(*map(s.pull_wide, (s.wide, other), cotangents))
+        args = [x if k in mapped else x[0] for k, x in enumerate(stack(s.wide, other))]
+        summed = [x if k in mapped else x.sum(0) for k, x in enumerate(grads)]
+        over = ", ".join(s.names[k] for k in mapped)
+        for order, fun, expected in (
+            ("vmap of grad", jax.vmap(partial(_pull, s.op), (axes, 0)), grads),
+            ("grad of vmap", partial(_pull, jax.vmap(s.op, (axes,))), summed),
+        ):
+            values, found = one_device.compiled(fun)(args, stack(*cotangents))
+            for a, b in zip(values, y, strict=True):
+                _compare(f"in {order} over {over}, the value", a, b, 1e-4)
+            s.compare(f"in {order} over {over}, the gradient", found, expected)
 
 
 def second_derivative(s: Subject) -> None:
@@ -217,28 +215,26 @@ def second_derivative(s: Subject) -> None:
         # With the second term, the cotangent depends on the result.
         return sum((a * y + jnp.tanh(y)).sum() for a, y in zip(g, s.op(args), strict=True))
 
-    @jax.jit
+    @one_device.compiled
     def both(args: Arrays, v: Arrays) -> tuple[Arrays, Arrays]:
         return jax.vjp(slopes, args)[1](v)[0], jax.jvp(slopes, (args,), (v,))[1]
 
     with jax.enable_x64(True):
         if any(y.dtype != np.float64 for y in jax.eval_shape(s.op, s.wide)):
             raise AssertionError("finite differences need float64 results")
-        v = [
-            np.asarray(a * power_of_two(x)) for a, x in zip(_uneven(s.args, 2), s.wide, strict=True)
-        ]
-        first = jax.jit(slopes)
+    v = [np.asarray(a * power_of_two(x)) for a, x in zip(_uneven(s.args, 2), s.wide, strict=True)]
+    first = one_device.compiled(slopes)
 
-        @cache
-        def moved(t: float) -> Arrays:
-            return list(map(as_float64, first([x + t * a for x, a in zip(s.wide, v, strict=True)])))
+    @cache
+    def moved(t: float) -> Arrays:
+        return list(map(as_float64, first([x + t * a for x, a in zip(s.wide, v, strict=True)])))
 
-        for k, (name, *found) in enumerate(zip(s.names, *both(s.wide, v), strict=True)):
-            largest = np.abs(moved(0)[k][np.isfinite(moved(0)[k])]).max(initial=0)
-            truth = central_difference(partial(lambda k, t: moved(t)[k], k), 2.0**-16, 8 * largest)
-            for mode, a in zip(("reverse", "forward"), found, strict=True):
-                what = f"in {mode} mode, the derivative of the gradient by {name}"
-                _compare(what, a, truth.slope, 4e-6, truth.error)
+    for k, (name, *found) in enumerate(zip(s.names, *both(s.wide, v), strict=True)):
+        largest = np.abs(moved(0)[k][np.isfinite(moved(0)[k])]).max(initial=0)
+        truth = central_difference(partial(lambda k, t: moved(t)[k], k), 2.0**-16, 8 * largest)
+        for mode, a in zip(("reverse", "forward"), found, strict=True):
+            what = f"in {mode} mode, the derivative of the gradient by {name}"
+            _compare(what, a, truth.slope, 4e-6, truth.error)
 
 
 CHECKS = {

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs import precision
+from jaxops._src.programs import one_device, precision
 
 #: For some arrays, by their places, a number for each entry.
 Direction = dict[int, NDArray[Any]]
@@ -38,7 +37,7 @@ class Surroundings:
 
     def __init__(self, program: Any, arrays: Sequence[Any], moving: Sequence[int]) -> None:
         rng = np.random.default_rng(0)
-        with jax.enable_x64(True):
+        with one_device.cpu_with_float64():
             run = precision.compiled_in_float64(program, _by_convention)
             arrays = list(map(precision.wide, arrays))
             u, v = ({i: direction(np.asarray(arrays[i]), rng) for i in moving} for _ in range(2))

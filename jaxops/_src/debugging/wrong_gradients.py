@@ -26,6 +26,7 @@ from jaxops._src.debugging.nearby import Direction, direction
 from jaxops._src.debugging.places import Place, source_of
 from jaxops._src.debugging.tape import RULES, Node, Step, Tape
 from jaxops._src.debugging.trails import Blame, Value
+from jaxops._src.programs.one_device import cpu_with_float64
 from jaxops._src.programs.precision import wide
 
 #: The steps, as shares of each input, in the order in which they are tried.
@@ -284,7 +285,7 @@ def search(call: Call) -> Finding | None:
     first, others = [i for i in floats if i < call.first], [i for i in floats if i >= call.first]
     others = [i for i in others if not _is_mask(np.asarray(call.arrays[i]))]
     tape, rng, doubts = Tape(), np.random.default_rng(0), dict[str, None]()
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with cpu_with_float64(), np.errstate(all="ignore"):
         for places in filter(None, (first, first, others)):
             found = _along(call, tape, places, rng)
             if isinstance(found, Finding):

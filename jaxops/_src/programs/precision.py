@@ -1,4 +1,4 @@
-"""Runs a jaxpr in float64, whatever it was traced in. That needs `jax.enable_x64`.
+"""Runs a jaxpr in float64, whatever its dtypes. That needs `one_device.cpu_with_float64`.
 
 Tracing the function anew would change its random numbers and thresholds, and keep its casts.
 """
@@ -9,23 +9,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import primitives
+import numpy as np
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs.control_flow import equations, rebuild, subprograms
+from jaxops._src.programs import one_device
+from jaxops._src.programs.control_flow import equations, subprograms
 from jaxops._src.programs.guard.primitives import PRODUCTS, WITHOUT_POLES
-from jaxops._src.programs.jaxprs import evaluate, rewrite, traced
+from jaxops._src.programs.jaxprs import traced
+from jaxops._src.programs.one_device import Step
 
 #: JAX's own primitives, which take any float. A callback or a kernel keeps its dtypes.
 _GENERIC = {
-    x.name
-    for module in (primitives, lax, lax.linalg)
-    for name, x in vars(module).items()
-    if name.endswith("_p")
-} - {"bitcast_convert_type", "nextafter"} | {*PRODUCTS, *WITHOUT_POLES, "geqrf"}
-
-Step = Callable[[Any, list[Any]], list[Any]]
+    *one_device.EXPORTED - {"bitcast_convert_type", "nextafter"},
+    *(*one_device.COLLECTIVES, *one_device.PLACING, *PRODUCTS, *WITHOUT_POLES, "geqrf"),
+}
 
 
 def _wide_type(dtype: Any) -> Any:
@@ -35,8 +32,12 @@ def _wide_type(dtype: Any) -> Any:
 
 
 def wide(x: Any) -> Any:
-    """A float in 64 bits, and anything else as it is."""
-    return jnp.asarray(x, _wide_type(jnp.result_type(x))) if is_inexact(jax.typeof(x)) else x
+    """A float in 64 bits, and anything else in its own dtype. It leaves its device first."""
+    x = one_device.on_host(x)
+    if not is_inexact(aval := jax.typeof(x)):
+        return x
+    dtype = _wide_type(aval.dtype)
+    return x.astype(dtype) if isinstance(x, jax.core.Tracer) else np.asarray(x, dtype)
 
 
 def _widened_param(name: str, value: Any) -> Any:
@@ -57,18 +58,18 @@ def wide_step(eqn: Any, operands: list[Any], inner: Step | None = None) -> list[
     if name == "reduce_precision":
         return [wide(operands[0])]
     if subprograms(eqn):
-        return rebuild(eqn, lambda sub, _, args: in_float64(sub.jaxpr, args, inner), operands)
+        return one_device.step(eqn, operands, partial(in_float64, step=inner))
     if name in _GENERIC:
         params = {key: _widened_param(key, value) for key, value in eqn.params.items()}
-        return evaluate(eqn.replace(params=params), *map(wide, operands))
+        return one_device.step(eqn.replace(params=params), list(map(wide, operands)))
     pairs = zip(operands, eqn.invars, strict=True)
-    narrow = (jnp.asarray(x, v.aval.dtype) if is_inexact(v.aval) else x for x, v in pairs)
-    return list(map(wide, evaluate(eqn, *narrow)))
+    narrow = [jnp.asarray(x, v.aval.dtype) if is_inexact(v.aval) else x for x, v in pairs]
+    return list(map(wide, one_device.step(eqn, narrow)))
 
 
 def in_float64(program: Any, args: Sequence[Any], step: Step | None = None) -> list[Any]:
     """The results of a jaxpr, without its custom rules."""
-    return rewrite(program, step or wide_step, list(map(wide, args)), wide)
+    return one_device.results(program, list(map(wide, args)), step or wide_step, wide)
 
 
 def epsilon(eqn: Any) -> float:
