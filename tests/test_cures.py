@@ -70,6 +70,11 @@ def _force_matching(wrap):
     return jax.value_and_grad(lambda w: 8 * (grad(wrap(energy))(X, w) ** 2).sum())
 
 
+def _exprel(x):
+    small = jnp.abs(x) < 1e-4
+    return jnp.where(small, 1 + x / 2, jnp.expm1(x) / jnp.where(small, 1, x))
+
+
 def _clipped_tail(b):
     x = jnp.where(jnp.isinf(b), 0, b)
     return jnp.where(jnp.isinf(b), 0, x * jnp.exp(-x * x))
@@ -119,6 +124,8 @@ CASES = [
     Case(SINGULAR["sin"], lambda t: jnp.sin(t) / t, lambda t: jaxops.sinc(t / jnp.pi), 0.0, 1),
     Case(SINGULAR["log"], grad(lambda w: jax.nn.logsumexp(jnp.log(w) + ONE[::-1])),
          grad(lambda w: jaxops.logsumexp(ONE[::-1], weights=w)), ONE, [1, np.e]),
+    Case(SINGULAR["fallback"], grad(lambda x: jnp.where(abs(x) < 1e-4, 1, jnp.expm1(x) / x)),
+         grad(_exprel), 0.0, 0.5),
     Case(SINGULAR["any"], grad(lambda x: jnp.cbrt(x**3)), grad(lambda x: x), 0.0, 1),
     Case(OTHERS["inner guard"], _force_matching(lambda f: f), _force_matching(jaxops.guard), 2.0,
          (2, 2)),

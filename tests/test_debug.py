@@ -500,7 +500,8 @@ def _quaternion(w):
 )
 def test_no_cure_is_offered_that_misses_the_limit(program, x, limit):
     finding = find_nan(program, jnp.array(x))
-    assert f"singular here, but the function is not: an output tends to {limit} " in finding.cause
+    assert "singular here, but the function is not: `result[" in finding.cause
+    assert f"tends to {limit} " in finding.cause
     assert not any(
         f"jaxops.{op}`" in finding.cure for op in ("guard", "l2_norm", "normalize", "log")
     )

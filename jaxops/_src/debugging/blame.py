@@ -1,6 +1,7 @@
 """How the blame for each NaN or inf passes through one primitive."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,10 @@ _KEEPING = (*_MOVING, "convert_element_type", "dynamic_slice", "gather", "max", 
 #: These cannot be probed, since a matrix that is filled with one number is singular. Each treats
 #: the matrices of a stack one by one.
 _OF_MATRICES = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve")
+#: Nor does one entry of each operand give a result of these.
+_MIXING = re.compile(
+    r".*(callback|call|dot_general)|(conv_|cum|psum|reduce_(?!prec)|scatter).*|fft|guard|shard_map"
+)
 
 
 def _first(mask: Mask) -> tuple[int, ...]:
@@ -44,7 +49,8 @@ def event(place: Place, primitive: str, y: Any, mask: Mask, operands: Sequence[V
     lined_up = () if primitive in ("dot_general", "conv_general_dilated") else mask.shape
     found = (_operand_at(jnp.asarray(x.array), index[: len(lined_up)], lined_up) for x in operands)
     feeds = tuple(x.lineage for x in operands)
-    return Event(place, primitive, np.asarray(y)[index], index, tuple(found), feeds)
+    mixes = primitive in _OF_MATRICES or _MIXING.fullmatch(primitive)
+    return Event(place, primitive, np.asarray(y)[index], index, tuple(found), feeds, not mixes)
 
 
 def fresh(

@@ -12,6 +12,7 @@ from jax.ref import AbstractRef
 
 from jaxops._src.core import arguments as check
 from jaxops._src.programs.control_flow import equations
+from jaxops._src.programs.jaxprs import traced
 
 
 class Call(NamedTuple):
@@ -28,6 +29,13 @@ class Call(NamedTuple):
     """How many of its outputs are results. The others are what it updates in place."""
     caller: tuple[str, int]
     """The file and line that started the search."""
+    trace_again: Callable[[], Any]
+    """Calls the function once more, and gives a new jaxpr."""
+
+    @property
+    def results(self) -> list[str]:
+        """What the user would call each result."""
+        return ["result"] if self.returned == 1 else [f"results[{i}]" for i in range(self.returned)]
 
 
 def _is_data(leaf: Any) -> bool:
@@ -84,4 +92,5 @@ def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         sum(path[:2] == paths[0][:2] for path in paths),
         len(results),
         (caller.filename, caller.lineno),
+        lambda: traced(flat, [data]),
     )

@@ -4,6 +4,8 @@ import itertools
 
 import numpy as np
 
+from jaxops._src.debugging.finding import written
+from jaxops._src.debugging.nearby import Missed
 from jaxops._src.debugging.places import Source, inner_function
 from jaxops._src.debugging.trails import Event, Trail
 
@@ -59,6 +61,8 @@ SINGULAR = {
     "an angle. For `sin(t) / t`, give it `jaxops.sinc`.",
     "sin": "`jaxops.sinc(t / jnp.pi)` is `sin(t) / t`, and is smooth at 0.",
     "log": "`jaxops.logsumexp(x, weights=w)` has the true gradient by a weight of 0.",
+    "fallback": "Give the fallback the next term of its series, as in "
+    "`jnp.where(small, 1 + x / 2, jnp.expm1(x) / jnp.where(small, 1, x))`.",
     "any": "Write a formula that is regular here, or give this one a rule with `jaxops.rules`.",
 }
 OVERFLOWS = {
@@ -95,7 +99,11 @@ def _number(x: object) -> str:
 
 
 def _computation(event: Event) -> str:
-    operands = ", ".join(map(_number, event.operands))
+    """With its operands, if one entry of each gives the result."""
+    if not event.is_elementwise:
+        return f"{event.primitive}(...) = {_number(event.result.item())}"
+    exponent = [event.place.eqn.params["y"]] if event.primitive == "integer_pow" else []
+    operands = ", ".join(map(_number, (*event.operands, *exponent)))
     return f"{event.primitive}({operands}) = {_number(event.result.item())}"
 
 
@@ -123,7 +131,8 @@ def _given(event: Event) -> str:
     return f"The input `{event.name}` already holds {result}{entry}"
 
 
-def _guard(meeting: Event) -> str:
+def guard_cure(meeting: Event) -> str:
+    """Where to put `guard`."""
     inner = inner_function(meeting.place)
     return OTHERS["inner guard"].format(inner) if inner else OTHERS["guard"]
 
@@ -131,7 +140,7 @@ def _guard(meeting: Event) -> str:
 def explain_meeting(origin: Event, meeting: Event) -> Words:
     """The cause and the cure, for a given NaN or inf that only a zero cotangent spreads."""
     cause = f"{_given(origin)}, which the value leaves out. But a zero cotangent meets it here"
-    return f"{cause}: {_computation(meeting)}.", _guard(meeting)
+    return f"{cause}: {_computation(meeting)}.", guard_cure(meeting)
 
 
 def explain(trail: Trail, source: Source, *, backward: bool, meeting: Event | None) -> Words:
@@ -143,7 +152,7 @@ def explain(trail: Trail, source: Source, *, backward: bool, meeting: Event | No
     after = ", as after a `where`" * any(x.left_out_by == "where" for x in meeting.feeds)
     zero = f"The cotangent there is 0{after}," if by_zero else "It meets a zero,"
     cause = f"{cause} {zero} and JAX does not let that cancel a NaN or inf."
-    return cause, _joined(_guard(meeting), cure)
+    return cause, _joined(guard_cure(meeting), cure)
 
 
 def rests_on_a_convention(cure: str | None) -> bool:
@@ -156,19 +165,25 @@ def _smooth_form(names: frozenset[str]) -> str:
     return _matching(SINGULAR, frozenset({*found, "any"})) or ""
 
 
-def explain_limit(trail: Trail, source: Source, cause: str, limit: float, cured: float) -> Words:
-    """The cause and the cure, where a convention would give a wrong number."""
-    cause = (
-        f"{cause} The formula is singular here, but "
-        f"the function is not: an output tends to {limit:.4g} nearby, where cancelling the NaN "
-        f"would give {cured:.4g}."
-    )
+def is_root(source: Source) -> bool:
+    """Whether the line takes a square root or a norm."""
+    return bool(source.called & _ROOTS)
+
+
+def explain_limit(trail: Trail, source: Source, cause: str, missed: Missed, name: str) -> Words:
+    """The cause and the cure, where a convention would give the named output a wrong number."""
+    instead = f"where cancelling the NaN would give {written(missed.cured)}."
+    if missed.by_a_threshold:
+        beyond = f"Just beyond the threshold of a fallback, {name} is {written(missed.limit)}"
+        return f"{cause} {beyond}, {instead}", SINGULAR["fallback"]
+    singular = "The formula is singular here, but the function is not"
+    cause = f"{cause} {singular}: {name} tends to {written(missed.limit)} nearby, {instead}"
     feeds = trail.culprit.feeds
     return cause, _smooth_form(source.called.union(*(x.functions for x in feeds)))
 
 
 def explain_mismatch(kind: str, source: Source) -> Words:
-    """The cause and the cure of a wrong derivative. `kind` is a primitive, "kinks" or "nan"."""
+    """The cause and the cure of a mismatch. `kind` is a primitive, "rule", "kinks" or "nan"."""
     if kind == "nan":
         return "The gradient is not finite.", "Give the gradient to `jaxops.debug.find_nan`."
     if source.op:
@@ -177,9 +192,12 @@ def explain_mismatch(kind: str, source: Source) -> Words:
     if kind == "kinks":
         cause = "This step has a kink, which another step undoes. Their slopes at it do not match."
         return cause, SINGULAR["any"]
-    if kind.startswith("custom_") or kind == "linear_call":
+    if kind in ("rule", "custom_linear_solve"):
         cause = f"The custom rule of `{source.function}` does not give the slope of its value here."
         return cause, "Correct the rule. `jaxops.testing.check_rule` checks it by itself."
+    if kind == "shard_map":
+        cause = "Autodiff does not give the slope of this `shard_map`, which is one step here."
+        return cause, "To find the line, examine the function that it maps."
     if kind == "while":
         cause = "This loop stops sooner here than nearby, and autodiff sees only its turns."
         return cause, "Take one turn at least, or differentiate with `jax.lax.custom_root`."
@@ -187,6 +205,15 @@ def explain_mismatch(kind: str, source: Source) -> Words:
         cause = "A branch is taken only at this point, and autodiff gives the slope of that branch."
         return cause, f"{SINGULAR['root']} {SINGULAR['any'].replace('Write', 'Otherwise write')}"
     return f"The formula is singular at `{source.function}`.", _smooth_form(source.called)
+
+
+def explain_fallback(primitive: str, pole: str, _: Source) -> Words:
+    """The cause and the cure, for a threshold or an epsilon that keeps a pole away."""
+    if primitive == "add":
+        cause = "A value is as small as this epsilon, which acts as a threshold."
+        return cause, f"{SINGULAR['root']} {SINGULAR['any'].replace('Write', 'Otherwise write')}"
+    cause = "A value is under this threshold, and autodiff gives the derivative of the fallback."
+    return cause, SINGULAR["log" if pole == "log" else "fallback"]
 
 
 def _of_logarithm(event: Event, called: frozenset[str]) -> tuple[str, str] | None:

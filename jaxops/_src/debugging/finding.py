@@ -1,6 +1,7 @@
 """What a search returns."""
 
 import linecache
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,7 @@ class Finding:
     autodiff: float | None = None
     """From `find_wrong_gradient`, a derivative as autodiff gives it. The cause says which one."""
     differences: float | None = None
-    """The same derivative from differences."""
+    """The same derivative from differences, or just beyond a threshold; `None` if it has none."""
 
     @property
     def iteration(self) -> int | None:
@@ -47,3 +48,25 @@ class Finding:
 
 
 Finding.__module__ = "jaxops.debug"
+
+
+def rounded(given: float, true: float, error: float) -> tuple[float, float]:
+    """Two numbers to four digits, or to more if they agree in those. `true` has this error."""
+    size = max((abs(x) for x in (given, true) if math.isfinite(x)), default=0.0) or 1.0
+    gap = abs(true - given) if math.isfinite(given) and true != given else size
+    digits = 3 - math.floor(math.log10(min(size, 50 * gap)))
+
+    def cut(x: float, error: float) -> float:
+        if not math.isfinite(x):
+            return float(x)
+        is_noise = abs(x) <= 100 * error + 1e-14 * size
+        places = digits if is_noise else max(digits, 3 - math.floor(math.log10(abs(x))))
+        places = min(places, -math.ceil(math.log10(2 * error))) if error else places
+        return round(float(x), places) + 0.0  # which turns -0 into 0
+
+    return cut(given, 0), cut(true, error)
+
+
+def written(x: complex) -> str:
+    """A number that is rounded already."""
+    return f"{x:.12g}".replace("nan", "NaN")

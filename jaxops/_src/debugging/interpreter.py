@@ -22,10 +22,21 @@ class HoldsArray(Protocol):
 
 
 V = TypeVar("V", bound=HoldsArray)
+#: What JAX raises when a callback does.
+CALLBACK_ERRORS = RuntimeError, ValueError
 
 
 class Interpreter(abc.ABC, Generic[V]):
     """Calls, branches and loops. A subclass says what happens to the values."""
+
+    def __init__(self) -> None:
+        self._subprograms: dict[int, tuple[Any, list[Subprogram]]] = {}
+
+    def subprograms(self, eqn: Any) -> list[Subprogram]:
+        """The same ones each time. A hijax primitive would trace new equations."""
+        if id(eqn) not in self._subprograms:
+            self._subprograms[id(eqn)] = eqn, subprograms(eqn)
+        return self._subprograms[id(eqn)][1]
 
     @abc.abstractmethod
     def constant(self, x: Any, place: Place) -> V:
@@ -83,7 +94,7 @@ class Interpreter(abc.ABC, Generic[V]):
     def step(self, eqn: Any, inputs: list[V], place: Place) -> list[V]:
         """The results of an equation. It enters all that holds a jaxpr, but for a `shard_map`."""
         name = eqn.primitive.name
-        subs = [] if name == "shard_map" else subprograms(eqn)
+        subs = [] if name == "shard_map" else self.subprograms(eqn)
         if not subs:
             return self.primitive(eqn, inputs, place)
         if name == "scan":

@@ -127,9 +127,12 @@ class Backward(NamedTuple):
 
 
 def pull_back(
-    steps: Sequence[Step], seeds: Cotangents, step_size: float, *, finite: bool = False
+    steps: Sequence[Step], seeds: Cotangents, step_size: float | None, *, finite: bool = False
 ) -> Backward:
-    """From the cotangents of some arrays. With `finite`, one that is not finite counts as 0."""
+    """From the cotangents of some arrays. With `finite`, one that is not finite counts as 0.
+
+    Without a step size, there are no shares.
+    """
     cotangents, shares, spoiled_by = found = Backward(dict(seeds), [], {})
     for step in reversed(steps):
         used = {i: cotangents.pop(y) for i, y in enumerate(step.results) if y in cotangents}
@@ -146,6 +149,8 @@ def pull_back(
             cotangents[x] = cotangents[x] + g if x in cotangents else g
             if not np.isfinite(np.asarray(g)).all():
                 spoiled_by[x] = next((spoiled_by[y] for y in step.results if y in spoiled_by), step)
+        if step_size is None:
+            continue
         results = change([(step.results[i], g) for i, g in used.items()], step_size)
         operands = change(given, step_size)
         rounding = 8 * step.epsilon * (results.level + operands.level)

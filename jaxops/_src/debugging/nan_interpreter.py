@@ -11,16 +11,14 @@ import numpy as np
 
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging import blame
-from jaxops._src.debugging.interpreter import Interpreter
+from jaxops._src.debugging.interpreter import CALLBACK_ERRORS, Interpreter
 from jaxops._src.debugging.lineage import lineage
+from jaxops._src.debugging.margins import COMPARISONS, narrow
 from jaxops._src.debugging.places import Place
 from jaxops._src.debugging.trails import Blame, Event, Trail, Value, bad_entries
-from jaxops._src.programs.control_flow import subprograms
+from jaxops._src.programs.control_flow import equations, subprograms
 from jaxops._src.programs.guard.primitives import PRODUCTS
 from jaxops._src.programs.jaxprs import evaluate
-
-#: What JAX raises when a callback does.
-_CALLBACK_ERRORS = RuntimeError, ValueError
 
 
 class Tripped(Exception):
@@ -42,23 +40,27 @@ def _seen(inputs: Sequence[Value]) -> frozenset[Trail]:
     return frozenset(trail for x in inputs for trail in (*x.blame, *x.has_seen))
 
 
+def _compares_floats(jaxpr: Any) -> bool:
+    found = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in COMPARISONS)
+    return any(is_inexact(eqn.invars[0].aval) for eqn in found)
+
+
 class NanInterpreter(Interpreter[Value]):
     """One run of a program."""
 
     def __init__(self) -> None:
+        super().__init__()
         #: What spoiled a result of the forward pass, such as a loss that `jax.grad` then drops.
         self._in_values: set[Event] = set()
-        #: Whether one of those results is a scalar. `guard` cancels nothing under such a loss.
-        self.has_a_bad_loss = False
+        #: Whether a value may have lain close to a threshold.
+        self.met_a_threshold = False
         #: For each origin, the first step in which a backward pass multiplied by its NaN or inf.
         self.meetings: dict[Event, Event] = {}
 
     def unread(self, value: Value, place: Place) -> None:
         """Outside a backward pass, it counts as a result."""
         if not place.transposed:
-            culprits = {trail.culprit for trail in value.blame if not trail.backward}
-            self._in_values |= culprits
-            self.has_a_bad_loss |= bool(culprits) and jnp.ndim(value.array) == 0
+            self._in_values |= {trail.culprit for trail in value.blame if not trail.backward}
 
     def outputs(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
         """Runs the outermost program."""
@@ -92,14 +94,15 @@ class NanInterpreter(Interpreter[Value]):
     def step(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
         """Most loops are innocent, and much faster in one piece."""
         if eqn.primitive.name in ("scan", "while") and not eqn.effects:
-            with contextlib.suppress(*_CALLBACK_ERRORS):  # it comes again, with its cause
+            with contextlib.suppress(*CALLBACK_ERRORS):  # it comes again, with its cause
                 results = evaluate(eqn, *(x.array for x in inputs))
                 if all(bad_entries(y) is None for y in jax.block_until_ready(results)):
+                    self.met_a_threshold |= _compares_floats(self.subprograms(eqn)[-1].jaxpr)
                     return [Value(y, Blame()) for y in results]
                 del results
         try:
             return super().step(eqn, inputs, place)
-        except _CALLBACK_ERRORS as error:
+        except CALLBACK_ERRORS as error:
             name = eqn.primitive.name
             # A check is a callback in a branch, or lies hidden in a library's own primitive.
             is_hidden = not subprograms(eqn) and "callback" not in name
@@ -112,6 +115,13 @@ class NanInterpreter(Interpreter[Value]):
         name = eqn.primitive.name
         if place.backward:
             inputs = list(map(blame.entering_backward, inputs))
+        if name in COMPARISONS and is_inexact(eqn.invars[0].aval) and not self.met_a_threshold:
+            arrays = [np.asarray(x.array) for x in inputs]
+            uniform = [bool(x.size and (x == x.flat[0]).all()) for x in arrays]
+            bound = max((i for i, x in enumerate(uniform) if x), default=None)
+            with np.errstate(all="ignore"):
+                found = narrow(name, arrays, [i == bound for i in range(len(arrays))])
+            self.met_a_threshold = bound is not None and bool(found.any())
         results = blame.apply(partial(evaluate, eqn), inputs, place, name)
         if "callback" in name:  # whose error would come later
             jax.block_until_ready([y.array for y in results])

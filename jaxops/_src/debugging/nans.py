@@ -4,56 +4,66 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.debugging import causes
 from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.causes import Words
-from jaxops._src.debugging.cotangents import moving_inputs, under_guard
 from jaxops._src.debugging.finding import Finding
+from jaxops._src.debugging.guarded import Site, site_of, under_guard
 from jaxops._src.debugging.nan_interpreter import NanInterpreter, Tripped, given
 from jaxops._src.debugging.nearby import Surroundings
-from jaxops._src.debugging.places import Place, Source, inner_function, source_of
+from jaxops._src.debugging.places import Place, Source, source_of
 from jaxops._src.debugging.trails import Trail, Value, bad_entries
 
 
 def _cured_by_guard(
     call: Call, interpreter: NanInterpreter, outputs: list[Value]
-) -> tuple[dict[Trail, bool], list[Any]]:
-    """For each trail that reaches an output, whether `guard` ends it; and the guarded outputs."""
-    found, inner = {}, {}
-    for trail in (trail for y in outputs for trail in y.blame):
-        meeting = None if interpreter.has_a_bad_loss else interpreter.meetings.get(trail.origin)
-        if meeting and inner_function(meeting.place):  # where a zero slope cancels nothing
-            inner[trail] = any(x.left_out_by for x in meeting.feeds)
-        is_plain = meeting is not None and trail not in inner
-        found[trail] = is_plain and not interpreter.spoils_a_value(trail.culprit)
-    guarded = under_guard(call) if any(found.values()) else []
-    for y, cured in zip(outputs, guarded, strict=False):
-        left = bad_entries(cured)
-        for trail, mask in y.blame.items():
-            found[trail] = found[trail] and (left is None or not (mask & left).any())
-    return found | inner, guarded
+) -> dict[Trail, list[Any] | None]:
+    """For each trail that reaches an output, the outputs under `guard` if that ends it."""
+    found: dict[Trail, list[Any] | None] = {trail: None for y in outputs for trail in y.blame}
+    runs: dict[Site, list[Any] | None] = {}
+    for trail in found:
+        meeting = interpreter.meetings.get(trail.origin)
+        if meeting is None or (site := site_of(meeting.place)) is None:
+            continue
+        if site not in runs:
+            runs[site] = under_guard(call, site)
+        if (guarded := runs[site]) is not None:
+            left = ((y, bad_entries(z)) for y, z in zip(outputs, guarded, strict=True) if y.blame)
+            stays = any(bad is not None and (y.blame.of([trail]) & bad).any() for y, bad in left)
+            found[trail] = None if stays else guarded
+    return found
 
 
 def _without_wrong_cures(
     call: Call,
+    interpreter: NanInterpreter,
     trail: Trail,
     source: Source,
     outputs: list[Value],
-    guarded: list[Any],
+    guarded: list[Any] | None,
     words: Callable[[bool], Words],
 ) -> Words:
     """`words(with_guard)`, or others if that cure would miss the limit of an output."""
-    around = Surroundings(call.program, call.arrays, moving_inputs(call))
-
-    def missed(cured: list[Any]) -> tuple[float, float] | None:
-        spoiled = ((i, y.blame.of([trail])) for i, y in enumerate(outputs) if trail in y.blame)
-        return next(filter(None, (around.missed_limit(i, x, cured[i]) for i, x in spoiled)), None)
-
-    if numbers := missed(around.by_convention):
-        return causes.explain_limit(trail, source, words(False)[0], *numbers)
-    return words(not guarded or not missed(guarded))
+    spoiled = {i: y.blame.of([trail]) for i, y in enumerate(outputs) if trail in y.blame}
+    around = Surroundings(
+        call,
+        spoiled,
+        has_an_edge=not causes.is_root(source),
+        has_a_threshold=interpreter.met_a_threshold,
+    )
+    cured = {i: np.asarray(guarded[i])[x] for i, x in spoiled.items()} if guarded else {}
+    by_guard = around.missed(cured)
+    if not (missed := around.missed(around.by_convention)):
+        return words(not by_guard)
+    if guarded and not by_guard:
+        return words(True)[0], causes.guard_cure(interpreter.meetings[trail.origin])
+    missed, name = by_guard or missed, "a value that is updated in place"
+    if missed.output < call.returned:
+        name = f"`{call.results[missed.output]}{missed.entry or ''}`"
+    return causes.explain_limit(trail, source, words(False)[0], missed, name)
 
 
 def _of_compilation(call: Call) -> Finding | None:
@@ -69,15 +79,22 @@ def search(call: Call) -> Finding | None:
     inputs = [given(x, Place(), "input", name) for x, name in pairs]
     try:
         outputs = interpreter.outputs(call.program, inputs)
-        trails, guarded = _cured_by_guard(call, interpreter, outputs)
+        trails = _cured_by_guard(call, interpreter, outputs)
     except Tripped as tripped:
-        outputs, trails, guarded = [], dict.fromkeys(tripped.trails, False), []
+        outputs, trails = [], dict.fromkeys(tripped.trails)
     if not trails:
         return _of_compilation(call)
 
     def rank(trail: Trail) -> Any:
-        backward = interpreter.is_backward(trail.culprit) or trails[trail]
-        return trail.unchanged, backward, trail.culprit.serial, trails[trail], not trail.is_nan
+        """What `guard` cures comes late, so that it is offered only if it leaves nothing."""
+        is_cured, backward = trails[trail] is not None, interpreter.is_backward(trail.culprit)
+        return (
+            trail.unchanged,
+            is_cured,
+            backward or is_cured,
+            trail.culprit.serial,
+            not trail.is_nan,
+        )
 
     trail = min(trails, key=rank)
     event, meeting = trail.culprit, interpreter.meetings[trail.origin] if trails[trail] else None
@@ -95,7 +112,10 @@ def search(call: Call) -> Finding | None:
 
     cause, cure = words(True)
     if outputs and not is_given and causes.rests_on_a_convention(cure):
-        cause, cure = _without_wrong_cures(call, trail, source, outputs, guarded, words)
+        guarded = trails[trail]
+        cause, cure = _without_wrong_cures(
+            call, interpreter, trail, source, outputs, guarded, words
+        )
     if not outputs:
         cause += " A check in the program then raises an error."
     place = source.filename, source.line, event.primitive, backward, source.iterations

@@ -1,13 +1,17 @@
 """Looks at a program near its inputs, to see whether a convention gives its limit there."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.debugging.calls import Call
+from jaxops._src.debugging.finding import rounded
+from jaxops._src.debugging.margins import LADDER, MULTIPLES, beyond
+from jaxops._src.debugging.trails import Mask
 from jaxops._src.programs import one_device, precision
 
 #: For some arrays, by their places, a number for each entry.
@@ -23,6 +27,22 @@ def direction(x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     return np.asarray(signs * phases * rng.uniform(0.5, 1.5, x.shape))
 
 
+def outward(x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+    """A random change away from 0, of the size of each entry or of 1, for passing a threshold."""
+    size = np.where(np.isfinite(x), np.maximum(np.abs(x), 1), 0)
+    return np.asarray(np.where(x.real < 0, -size, size) * rng.uniform(0.5, 1.5, x.shape))
+
+
+def _differentiated(call: Call) -> list[int]:
+    """A jaxpr does not say. They are in the first argument, or have the shape of an output."""
+    left, found = Counter(aval.shape for aval in call.program.out_avals), []
+    for i, aval in enumerate(call.program.in_avals):
+        if is_inexact(aval) and (i < call.first or left[aval.shape] > 0):
+            left[aval.shape] -= 1
+            found.append(i)
+    return found
+
+
 def _by_convention(eqn: Any, operands: list[Any]) -> list[Any]:
     """As in `l2_norm`, `normalize` and `log`: a slope or quotient at 0 is 0, and so is 0·inf."""
     results = precision.wide_step(eqn, operands, _by_convention)
@@ -32,35 +52,113 @@ def _by_convention(eqn: Any, operands: list[Any]) -> list[Any]:
     return [jnp.where(at_zero & ~jnp.isfinite(y), 0, y) if is_inexact(y) else y for y in results]
 
 
+class Missed(NamedTuple):
+    """A limit that a cure misses."""
+
+    output: int
+    entry: list[int]
+    limit: complex
+    cured: complex
+    by_a_threshold: bool
+
+
+def _missed(output: int, entries: Mask, k: int, *numbers: Any, by_a_threshold: bool) -> Missed:
+    """For the `k`-th of the entries, from the cured number, the limit and its error."""
+    cured, limit, error = numbers
+    parts = [rounded(float(f(cured)), float(f(limit)), float(error)) for f in (np.real, np.imag)]
+    cured, limit = (complex(a, b) if b else a for a, b in zip(*parts, strict=True))
+    return Missed(output, np.argwhere(entries)[k].tolist(), limit, cured, by_a_threshold)
+
+
 class Surroundings:
-    """The outputs of a program under those conventions, at its inputs and in the limit."""
+    """The outputs of a program under those conventions, at its inputs and in the limit.
 
-    def __init__(self, program: Any, arrays: Sequence[Any], moving: Sequence[int]) -> None:
-        rng = np.random.default_rng(0)
+    Args:
+        call: The program and its inputs.
+        spoiled: For some outputs, the entries to look at.
+        has_an_edge: Whether a side on which the outputs stay as they are lies outside the domain,
+            as with `where(w > 0, log(w), -inf)`. Otherwise that makes a kink.
+        has_a_threshold: Whether to look farther away too, which takes many runs.
+    """
+
+    def __init__(
+        self, call: Call, spoiled: dict[int, Mask], *, has_an_edge: bool, has_a_threshold: bool
+    ) -> None:
+        self._run = precision.compiled_in_float64(call.program, _by_convention)
+        self._spoiled = spoiled
+        self._has_an_edge, self._has_a_threshold = has_an_edge, has_a_threshold
+        rng, moving = np.random.default_rng(0), _differentiated(call)
         with one_device.cpu_with_float64():
-            run = precision.compiled_in_float64(program, _by_convention)
-            arrays = list(map(precision.wide, arrays))
-            u, v = ({i: direction(np.asarray(arrays[i]), rng) for i in moving} for _ in range(2))
+            self._arrays = list(map(precision.wide, call.arrays))
+        u, v, self._outward = (
+            {i: way(self._arrays[i], rng) for i in moving}
+            for way in (direction, direction, outward)
+        )
+        self.by_convention = self._at(0, u)
+        self._rings = [
+            [self._at(*point) for point in ((h / 16, u), (h, u), (h, v), (-h, u))]
+            for h in (1e-4, 1e-7)
+        ]
+        self._far: dict[float, Direction] = {}
 
-            def at(step: float, along: Direction) -> list[Any]:
-                return run([x + step * along[i] if i in along else x for i, x in enumerate(arrays)])
+    def _at(self, step: float, along: Direction) -> Direction:
+        """The spoiled entries."""
+        arrays = [x + step * along[i] if i in along else x for i, x in enumerate(self._arrays)]
+        with one_device.cpu_with_float64():
+            outputs = self._run(arrays)
+        return {i: np.asarray(outputs[i])[entries] for i, entries in self._spoiled.items()}
 
-            self.by_convention = at(0, u)
-            self._rings = [[at(h / 16, u), at(h, u), at(h, v), at(-h, u)] for h in (1e-4, 1e-7)]
+    def _far_away(self, step: float, output: int) -> NDArray[Any]:
+        if step not in self._far:
+            self._far[step] = self._at(step, self._outward)
+        return self._far[step][output]
 
-    def missed_limit(self, output: int, entries: Any, cured: Any) -> tuple[float, float] | None:
-        """A limit among those entries that the cured output misses, and the cured number.
-
-        There is none at a kink, where the limit depends on the direction, or at a pole.
-        """
-        cured = np.asarray(cured)[entries]
+    def _limit(self, output: int, cured: NDArray[Any]) -> Missed | None:
+        """There is none at a kink, where the limit depends on the direction, or at a pole."""
         for ring in self._rings:
-            limit, *others, opposite = (np.asarray(ys[output])[entries] for ys in ring)
-            opposite = np.where(np.isnan(opposite), limit, opposite)  # outside the domain
-            with np.errstate(all="ignore"):
-                spread = np.abs(np.array([*others, opposite]) - limit).max(0)
-                exists = np.maximum(spread, 1e-37) < 0.02 * np.abs(limit)
-                misses = np.where(exists & np.isfinite(cured), np.abs(cured - limit), 0)
-            if misses.max(initial=0) > 0.05 * np.abs(limit[exists]).max(initial=0):
-                return limit[misses.argmax()].item(), cured[misses.argmax()].item()
+            near, far, other, opposite = (ys[output] for ys in ring)
+            is_flat = self._has_an_edge & (opposite == self.by_convention[output])
+            opposite = np.where(np.isnan(opposite) | is_flat, near, opposite)  # outside the domain
+            spread = np.abs(np.array([far, other, opposite]) - near).max(0)
+            exists = np.maximum(spread, 1e-37) < 0.02 * np.abs(near)
+            misses = np.where(exists & np.isfinite(cured), np.abs(cured - near), 0)
+            if misses.max(initial=0) > 0.05 * np.abs(near[exists]).max(initial=0):
+                k = int(misses.argmax())
+                numbers = cured[k], near[k] - (far[k] - near[k]) / 15, spread[k] / 100
+                return _missed(output, self._spoiled[output], k, *numbers, by_a_threshold=False)
         return None
+
+    def _beyond(self, output: int, cured: NDArray[Any]) -> Missed | None:
+        """The other side of a threshold must have the same limit, or stay in the fallback."""
+        inside = self.by_convention[output]
+        for step in LADDER:
+            near = self._far_away(step, output)
+            if not (np.abs(near - cured) > 0.01 * np.abs(near)).any():
+                continue
+            if not (
+                np.abs(self._far_away(2 * step, output) - near) < np.abs(near - cured) / 2
+            ).any():
+                continue
+            up, down = ([self._far_away(s * k, output) for k in MULTIPLES] for s in (step, -step))
+            for sides, mask in (
+                ([up, down], True),
+                ([up], down[0] == inside),
+                ([down], near == inside),
+            ):
+                found = beyond(cured, sides)
+                if (differs := found.differs & mask).any():
+                    k = int(np.where(differs, np.abs(found.limit - cured), 0).argmax())
+                    numbers = cured[k], found.limit[k], found.error[k]
+                    return _missed(output, self._spoiled[output], k, *numbers, by_a_threshold=True)
+        return None
+
+    def missed(self, cured: Direction) -> Missed | None:
+        """A limit that these values of the spoiled entries miss."""
+        looks = [self._limit, self._beyond] if self._has_a_threshold else [self._limit]
+        with np.errstate(all="ignore"):
+            found = (
+                look(i, y.astype(np.result_type(self.by_convention[i])))
+                for look in looks
+                for i, y in cured.items()
+            )
+            return next(filter(None, found), None)

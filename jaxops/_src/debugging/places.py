@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._src.programs.control_flow import equations
+from jaxops._src.programs.control_flow import equations, is_hijax_with_a_rule
 from jaxops._src.programs.jaxprs import opened
 from jaxops._src.programs.lines import OURS, frames_of, users_frame
 
 _PLUMBING = ("broadcast_in_dim", "convert_element_type")
-_CONTROL_FLOW = ("scan", "while", "cond", "remat2", "call_hi_primitive", "shard_map", "guard")
+_CONTROL_FLOW = ("scan", "while", "cond", "remat2", "shard_map", "guard")
 
 
 class Place(NamedTuple):
@@ -44,12 +44,6 @@ class Place(NamedTuple):
         if self.outer is not None:
             yield self
             yield from self.outer.outwards()
-
-
-def begins_backward(eqn: Any) -> bool:
-    """Whether the equation belongs to a backward pass that is not differentiated itself."""
-    before, found, _ = str(eqn.source_info.name_stack).partition("transpose(")
-    return bool(found) and "jvp(" not in before
 
 
 def inner_function(place: Place) -> str | None:
@@ -87,8 +81,20 @@ def call_site(eqn: Any, skipped: tuple[str, ...] = OURS) -> Any:
     return next((site for site in sites if not site[0].co_filename.startswith(skipped)), traceback)
 
 
+def _is_control_flow(eqn: Any) -> bool:
+    """A hijax primitive without a rule is a checkpoint or a loop."""
+    name = eqn.primitive.name
+    return name in _CONTROL_FLOW or (name == "call_hi_primitive" and not is_hijax_with_a_rule(eqn))
+
+
 def _name(eqn: Any) -> str:
     """That of the function which an equation calls, or else of its primitive."""
+    if is_hijax_with_a_rule(eqn):
+        primitive = eqn.params["_prim"]
+        while "prim" in primitive.params:  # under `vmap`
+            primitive = primitive.prim
+        function = getattr(primitive.params.get("traced"), "fun_name", type(primitive).__name__)
+        return str(function).lstrip("_")
     if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
         return str(opened(eqn.params["call_jaxpr"])[0].debug_info.func_name).lstrip("_")
     return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_")
@@ -96,12 +102,14 @@ def _name(eqn: Any) -> str:
 
 def _differentiated(places: Sequence[Place]) -> str:
     """What came first in the call that made an equation, since its slope comes after it."""
-    calls = itertools.takewhile(lambda x: x.eqn.primitive.name not in _CONTROL_FLOW, places[1:])
+    calls = itertools.takewhile(lambda x: not _is_control_flow(x.eqn), places[1:])
     sites = [call_site(each.eqn) for each in (places[0], *calls)]
     site = next((x for x in sites if isinstance(x, tuple)), sites[0])
     made = (eqn for eqn in equations(places[-1].jaxpr) if call_site(eqn) == site)
-    skipped = *_PLUMBING, *_CONTROL_FLOW
-    return _name(next((eqn for eqn in made if eqn.primitive.name not in skipped), places[0].eqn))
+    kept = (
+        eqn for eqn in made if eqn.primitive.name not in _PLUMBING and not _is_control_flow(eqn)
+    )
+    return _name(next(kept, places[0].eqn))
 
 
 def _entered(frames: Sequence[Any]) -> list[str]:
@@ -112,7 +120,7 @@ def _entered(frames: Sequence[Any]) -> list[str]:
 
 def _function(line: Place, entered: Sequence[str], differentiated: str) -> str:
     """The function that a line called, under the name that `jax.numpy` gives it."""
-    names = [] if line.eqn.primitive.name in _CONTROL_FLOW else list(entered[:1])
+    names = [] if _is_control_flow(line.eqn) else list(entered[:1])
     names += [_name(line.eqn)] * (line.eqn.primitive.name == "jit")
     name = next((name for name in names if re.fullmatch(r"[a-z]\w*", name)), differentiated)
     return re.sub(r"^a(?=(sin|cos|tan)[h2]?$)", "arc", name)

@@ -8,20 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from jaxops._src.core.dtypes import is_inexact, is_key
 from jaxops._src.debugging.interpreter import Interpreter
 from jaxops._src.debugging.places import Place, call_site
 from jaxops._src.programs import precision
-from jaxops._src.programs.control_flow import subprograms
-from jaxops._src.programs.guard.kinds import Analysis, Kind
-from jaxops._src.programs.guard.plans import merged, picked
+from jaxops._src.programs.control_flow import has_own_rule
 from jaxops._src.programs.guard.primitive import without_derivative
-from jaxops._src.programs.jaxprs import evaluate, traced
+from jaxops._src.programs.guard.primitives import MOVES
+from jaxops._src.programs.jaxprs import evaluate, opened, traced
 from jaxops._src.programs.lines import OURS
-
-#: These have derivatives of their own, so each is one step.
-RULES = ("custom_jvp_call", "custom_linear_solve", "custom_vjp_call", "guard", "linear_call")
 
 _Function = Callable[[list[Any]], list[Any]]
 #: A function, and which of its results are always zero.
@@ -53,15 +50,45 @@ class Step(NamedTuple):
     """From the cotangents of some results, those of the operands in the given places, or `None`."""
     epsilon: float
 
+    @property
+    def path(self) -> Any:
+        """What tells it from the others, and is the same in each run of one tape."""
+        return tuple((id(place.eqn), place.iteration) for place in self.place.outwards())
+
+
+def is_rule(eqn: Any) -> bool:
+    """Whether the equation has a derivative of its own, and is therefore one step."""
+    return has_own_rule(eqn) or eqn.primitive.name in ("custom_linear_solve", "guard")
+
 
 def _vjp(fun: _Function, moving: list[int], used: list[int], *args: Any) -> list[Any]:
     """Takes the operands, and then the cotangents of the used results."""
     operands, cotangents = args[: -len(used)], list(args[-len(used) :])
 
     def of_moving(*xs: Any) -> list[Any]:
-        return picked(fun(merged(operands, moving, xs)), used)
+        given = dict(zip(moving, xs, strict=True))
+        results = fun([given.get(i, x) for i, x in enumerate(operands)])
+        return [results[i] for i in used]
 
-    return list(jax.vjp(of_moving, *picked(operands, moving))[1](cotangents))
+    primals = tuple(operands[i] for i in moving)
+    try:
+        return list(jax.vjp(of_moving, *primals)[1](cotangents))
+    except NotImplementedError:  # a hijax primitive may have a rule for forward mode alone
+        linear = jax.linear_transpose(lambda *ts: jax.jvp(of_moving, primals, ts)[1], *primals)
+        return list(linear(cotangents))
+
+
+def _constant_zeros(program: Any) -> list[bool]:
+    """Which results are the zeros that JAX fills in where it has no cotangent."""
+    jaxpr, zeros = opened(program)[0], set[Any]()
+
+    def is_zero(v: Any) -> bool:
+        return not np.any(v.val) if isinstance(v, Literal) else v in zeros
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in MOVES and all(map(is_zero, eqn.invars)):
+            zeros.update(eqn.outvars)
+    return list(map(is_zero, jaxpr.outvars))
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -70,14 +97,16 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 class Tape(Interpreter[Node]):
-    """It runs under `jax.enable_x64`, and must be made outside."""
+    """It runs under `cpu_with_float64`. `x64` says whether the user's program has float64."""
 
-    def __init__(self) -> None:
+    def __init__(self, x64: bool) -> None:
+        super().__init__()
         self.steps: list[Step] = []
         #: Whether `stop_gradient` keeps its operand from moving.
         self.holds = True
-        self._x64 = jax.config.jax_enable_x64
+        self.x64 = x64
         self._functions: dict[Any, _Widened] = {}
+        self._epsilons: dict[int, float] = {}
 
     def constant(self, x: Any, place: Place) -> Node:
         """Widened."""
@@ -91,19 +120,17 @@ class Tape(Interpreter[Node]):
             if not (isinstance(site, tuple) and site[0] is without_derivative.__code__):
                 return [Node(x.array, is_held=bool(x.nearby) or x.is_held) for x in inputs]
         is_forked = name == "cond" and bool(inputs[0].nearby)
-        if name in RULES or is_forked or not any(x.nearby for x in inputs):
+        if is_rule(eqn) or is_forked or not any(x.nearby for x in inputs):
             return self.primitive(eqn, inputs, place)
         return super().step(eqn, inputs, place)
 
     def _widened(self, eqn: Any, key: Any, fun: Callable[..., Any], types: Any) -> _Widened:
         """A custom rule is traced as the user would trace it, and only then runs in float64."""
         if (id(eqn), key) not in self._functions:
-            with jax.enable_x64(self._x64):
+            with jax.enable_x64(self.x64):
                 program = traced(fun, types)
-                kinds = Analysis(program).flow(program, [Kind.MOVING] * len(types)).outputs
-            wide = partial(precision.in_float64, program)
-            zeros = [kind == Kind.ZEROS for kind in kinds]
-            self._functions[id(eqn), key] = jax.jit(wide) if subprograms(eqn) else wide, zeros
+            wide, zeros = partial(precision.in_float64, program), _constant_zeros(program)
+            self._functions[id(eqn), key] = jax.jit(wide) if self.subprograms(eqn) else wide, zeros
         return self._functions[id(eqn), key]
 
     def primitive(self, eqn: Any, inputs: list[Node], place: Place) -> list[Node]:
@@ -117,10 +144,12 @@ class Tape(Interpreter[Node]):
             found = wide([*(x.array for x in inputs), *cotangents.values()])
             return [None if is_zero else g for g, is_zero in zip(found, zeros, strict=True)]
 
+        if id(eqn) not in self._epsilons:
+            self._epsilons[id(eqn)] = precision.epsilon(eqn)
         fun: _Function = partial(precision.wide_step, eqn)
-        if subprograms(eqn):
+        if self.subprograms(eqn):
             fun = self._widened(eqn, (), partial(evaluate, eqn), types)[0]
-        return self._record(fun, inputs, place, pull_back, precision.epsilon(eqn))
+        return self._record(fun, inputs, place, pull_back, self._epsilons[id(eqn)])
 
     def _record(
         self,

@@ -29,6 +29,8 @@ class Event:
     operands: tuple[Any, ...] = ()
     feeds: tuple[Lineage, ...] = ()
     """That of each operand."""
+    is_elementwise: bool = True
+    """Whether those entries of the operands alone give the result."""
     name: str = ""
     """Which input it is."""
     serial: int = field(default_factory=itertools.count().__next__)

@@ -3,6 +3,7 @@
 Tracing the function anew would change its random numbers and thresholds, and keep its casts.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from jaxops._src.programs import one_device
 from jaxops._src.programs.control_flow import equations, subprograms
 from jaxops._src.programs.guard.primitives import PRODUCTS, WITHOUT_POLES
 from jaxops._src.programs.jaxprs import traced
+from jaxops._src.programs.lines import OURS, frames_of
 from jaxops._src.programs.one_device import Step
 
 #: JAX's own primitives, which take any float. A callback or a kernel keeps its dtypes.
@@ -72,13 +74,29 @@ def in_float64(program: Any, args: Sequence[Any], step: Step | None = None) -> l
     return one_device.results(program, list(map(wide, args)), step or wide_step, wide)
 
 
+def _through_bits(eqns: Sequence[Any]) -> list[Any]:
+    """The floats that are taken apart into bits to make others, as by `ldexp`.
+
+    The ops of jaxops do that to an exponent alone, which loses nothing.
+    """
+
+    def is_ours(eqn: Any) -> bool:
+        files = (x.file_name for x in frames_of(eqn) if not x.file_name.startswith(OURS[0]))
+        return next(files, "").startswith(f"{OURS[1]}_src{os.sep}numerics")
+
+    casts = [e for e in eqns if e.primitive.name == "bitcast_convert_type" and not is_ours(e)]
+    makes_floats = any(is_inexact(e.outvars[0].aval) for e in casts)
+    return [e.invars[0].aval for e in casts] if makes_floats else []
+
+
 def epsilon(eqn: Any) -> float:
     """The relative rounding of an equation's results, when it runs in this way."""
-    held = (e for sub in subprograms(eqn) for e in equations(sub.jaxpr))
+    held = [e for sub in subprograms(eqn) for e in equations(sub.jaxpr)]
     narrow = (e for e in (eqn, *held) if e.primitive.name not in _GENERIC and not subprograms(e))
-    results = (v.aval for e in narrow if "bitcast" not in e.primitive.name for v in e.outvars)
-    dtypes = [float, *(aval.dtype for aval in filter(is_inexact, results))]
-    return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+    results = [v.aval for e in narrow if "bitcast" not in e.primitive.name for v in e.outvars]
+    inner = (epsilon(e) for e in held if e.primitive.name == "call_hi_primitive")
+    dtypes = [float, *(aval.dtype for aval in filter(is_inexact, results + _through_bits(held)))]
+    return max([*inner, *(float(jnp.finfo(dtype).eps) for dtype in dtypes)])
 
 
 def compiled_in_float64(program: Any, step: Step | None = None) -> Callable[[Any], list[Any]]:
