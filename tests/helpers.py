@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
+from jax.experimental import hijax
 from jax.sharding import AxisType
 
 from tests.table import OPS, cotangent
@@ -100,6 +101,25 @@ def mesh(kind="Auto", **sizes):
     types = (getattr(AxisType, kind),) * len(sizes)
     devices = jax.devices("cpu")[: np.prod(list(sizes.values()))]
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
+
+
+def hijax_op(value, like, *, backward=None, forward=None):
+    """A hijax primitive for arrays like this one, with `backward(x, g)` or `forward(x, dx)`."""
+
+    class Op(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+        def __init__(self, aval):
+            self.in_avals, self.out_aval, self.params = (aval,), aval, {}
+            super().__init__()
+
+        def expand(self, x):
+            return value(x)
+
+    if backward:
+        Op.vjp_fwd = lambda self, _, x: (self(x), x)
+        Op.vjp_bwd_retval = lambda _, x, g: (backward(x, g),)
+    if forward:
+        Op.jvp = lambda self, xs, dxs: (self(*xs), forward(*xs, *dxs))
+    return Op(jax.typeof(like))
 
 
 def temporaries(fun, *args):

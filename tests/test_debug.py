@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import sys
 import tracemalloc
 
 import equinox as eqx
@@ -15,8 +16,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops._src.programs.guard.transform import is_guarded
 from jaxops.debug import find_nan
-from tests.helpers import inf, mesh, nan
+from tests.helpers import close, hijax_op, inf, mesh, nan
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
 
@@ -379,6 +381,73 @@ def test_guard_is_offered_exactly_when_it_cures(loss, was_zero):
     assert ("jaxops.guard" in str(find_nan(jax.grad(loss), X).cure)) == was_zero
     again = find_nan(jax.grad(jaxops.guard(loss)), X)
     assert again is None if was_zero else "jaxops.guard" not in str(again.cure)
+
+
+def _straight_bond(points):
+    a, b = points[0] - points[1], points[2] - points[1]
+    return (jnp.arccos(a @ b / jnp.linalg.norm(a) / jnp.linalg.norm(b)) - jnp.pi) ** 2
+
+
+def _determinant(t):
+    return jnp.linalg.det(jnp.diag(jnp.array([1.0, 1, 0, 0])) + t * jnp.eye(4))
+
+
+@pytest.mark.full
+def test_guard_is_not_offered_where_it_leaves_the_nan_or_gives_a_wrong_number():
+    points = jnp.array([[-1.0, 0], [0, 0], [1, 0]])
+    assert "guard" not in find_nan(jax.grad(_straight_bond), points).cure
+    for first in (jax.grad, jax.jacfwd):
+        assert "guard" not in find_nan(jax.grad(first(_determinant)), 0.0).cure
+
+
+def test_guard_is_not_offered_where_it_raises():
+    def refusing(x):
+        seen.append(x)
+        if is_guarded.value:
+            raise TypeError("this function cannot be guarded")
+        return jnp.sqrt(x)[0]
+
+    seen = []
+    assert "guard" not in find_nan(jax.grad(refusing), X).cure
+    assert len(seen) == 2
+
+
+def test_guard_is_not_offered_while_another_nan_would_stay():
+    def loss(x):
+        masked = jnp.sqrt(x[:2])[0]
+        return masked + jnp.cbrt(x[2])  # here
+
+    assert "guard" not in _found(jax.grad(loss), X, backward=True).cure
+
+
+def _by_equinox(loss):
+    return eqx.filter_jit(eqx.filter_value_and_grad(loss))
+
+
+def _in_a_loop(loss):
+    return lambda x: lax.scan(lambda x, _: (x - jax.grad(loss)(x) / 8, None), x, length=2)[0]
+
+
+@pytest.mark.parametrize("step_of", [lambda f: jax.jit(jax.jacrev(f)), _by_equinox, _in_a_loop])
+def test_guard_is_tried_inside_a_step_that_has_run_and_leaves_it_as_it_was(step_of):
+    step, tracer = step_of(lambda x: jnp.sqrt(x)[0]), sys.gettrace()
+    before = step(X)
+    assert "jaxops.guard(loss)" in find_nan(step, X).cure
+    assert sys.gettrace() is tracer
+    close(step(X), before)
+    assert "jaxops.guard(loss)" in find_nan(step, X).cure
+
+
+def test_a_hijax_rule_is_named():
+    root = hijax_op(jnp.sqrt, X, backward=lambda x, g: g / (2 * jnp.sqrt(x)))
+    finding = find_nan(jax.grad(lambda x: root(x).sum()), 0 * X)
+    assert finding.backward
+    assert "The slope of `Op` is not finite here: div(1, 0) = inf" in finding.cause
+
+
+def test_operands_are_printed_only_if_they_give_the_result():
+    assert "integer_pow(0, -2) = inf" in find_nan(lambda x: x**-2, 0.0).cause
+    assert "reduce_sum(...) = inf" in find_nan(jnp.sum, jnp.full(2, 3e38)).cause
 
 
 def test_an_op_is_not_its_own_cure():

@@ -1,6 +1,8 @@
 """`find_wrong_gradient` names the line that is marked `# here`, and is quiet on healthy code."""
 
+import json
 import linecache
+import re
 from functools import partial
 
 import equinox as eqx
@@ -15,7 +17,7 @@ from tinygp import kernels
 
 import jaxops
 from jaxops.debug import find_wrong_gradient
-from tests.helpers import close, inf, nan, normal
+from tests.helpers import close, hijax_op, inf, nan, normal
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),
@@ -140,7 +142,17 @@ def _by_a_callback(factor):
     return sine
 
 
-@pytest.mark.parametrize("with_rule", [_with_vjp, _with_jvp, _by_a_callback])
+def _in_hijax(factor):
+    return hijax_op(jnp.sin, X, backward=lambda x, g: factor * g * jnp.cos(x))
+
+
+def _in_hijax_for_forward_mode(factor):
+    return hijax_op(jnp.sin, X, forward=lambda x, dx: factor * dx * jnp.cos(x))
+
+
+@pytest.mark.parametrize(
+    "with_rule", [_with_vjp, _with_jvp, _by_a_callback, _in_hijax, _in_hijax_for_forward_mode]
+)
 def test_a_wrong_rule(with_rule):
     def loss(factor, w, x):
         y = with_rule(factor)(x)  # here
@@ -154,13 +166,60 @@ def test_a_wrong_rule(with_rule):
 
 @pytest.mark.full
 def test_a_wrong_rule_in_a_small_part_of_a_model(rng):
-    def loss(model, x):
+    def loss(model, x, factor=2):
         y = jax.vmap(model)(x)
-        small = _with_vjp(2)(y)  # here
+        small = _with_vjp(factor)(y)  # here
         return (y**2).sum() + 1e-4 * small.sum()
 
     model = eqx.nn.MLP(8, 4, 64, 2, key=jax.random.key(0))
-    _found(loss, model, normal(rng, 16, 8), says="a random direction")
+    x = normal(rng, 16, 8)
+    finding = _found(loss, model, x, says="custom rule")
+    layer, name, index = re.search(r"layers\[(\d)\]\.(\w+)(\[.*?\])`", finding.cause).groups()
+    with jax.enable_x64(True):
+        model = jax.tree.map(lambda w: jnp.float64(w) if eqx.is_array(w) else w, model)
+        wrong, right = (
+            getattr(eqx.filter_grad(loss)(model, x, factor).layers[int(layer)], name)[
+                tuple(json.loads(index))
+            ].item()
+            for factor in (2, 1)
+        )
+    close([finding.autodiff, finding.differences], [wrong, right], 0, abs(wrong - right) / 20)
+
+
+def _with_backward(backward, value=jnp.sin):
+    op = jax.custom_vjp(lambda x: value(x))
+    op.defvjp(lambda x: (value(x), x), lambda x, g: (backward(x, g),))
+    return op
+
+
+def test_the_numbers_are_those_of_a_call_that_the_finding_names():
+    ignoring = _with_backward(lambda x, g: jnp.cos(x))
+    finding = find_wrong_gradient(lambda x: 3 * ignoring(x), 0.5)
+    assert "of `result` by `args[0]`, autodiff gives 0.8776, and differences give 2.633" in str(
+        finding
+    )
+    close(finding.autodiff, jax.grad(lambda x: 3 * ignoring(x))(0.5), 1e-4)
+
+    finding = find_wrong_gradient(ignoring, 0.5)  # which is right for the cotangent 1
+    assert "of `2 * result` by `args[0]`, autodiff gives 0.8776, and differences give 1.755" in str(
+        finding
+    )
+    close(finding.autodiff, jax.grad(lambda x: 2 * ignoring(x))(0.5), 1e-4)
+
+
+@pytest.mark.full
+def test_the_numbers_say_what_else_shapes_them():
+    doubled = _with_vjp(2)
+    for fun, x, says in [
+        (lambda x: doubled(x) + 3 * jnp.abs(x), 0.0, "4 from above and -2 from below"),
+        (lambda x: doubled(x) + lax.stop_gradient(x), 0.0, "give 1, if what `stop_gradient`"),
+        (
+            lambda z: _with_backward(lambda z, g: -1j * g, lambda z: 1j * z)(z).real,
+            1 + 0j,
+            "`args[0].imag`, autodiff gives 1, and differences give -1",
+        ),
+    ]:
+        assert says in find_wrong_gradient(fun, x).cause
 
 
 def test_a_gradient_that_is_not_finite():
@@ -168,7 +227,9 @@ def test_a_gradient_that_is_not_finite():
         r = jnp.sqrt(x)  # here
         return jnp.cos(r)
 
-    assert np.isnan(_found(f, 0.0, says="find_nan").autodiff)
+    finding = _found(f, jnp.array([1.0, 0.0]), says="find_nan", numbers=[nan, -0.5])
+    assert "of `result[1]` by `args[0][1]`" in finding.cause
+    assert find_wrong_gradient(jnp.sqrt, 0.0).differences is None
 
 
 def _network(params, x):
@@ -218,6 +279,9 @@ HEALTHY = {
         lambda x: jaxops.linear_distillation_loss(x[None], jnp.eye(3), x[None], jnp.diag(x)),
         X,
     ),
+    "ldexp": (lambda x: jnp.ldexp(x, 3), jnp.array([1.3, -2e5])),
+    "frexp": (lambda x: jnp.frexp(x)[0], 1.3),
+    "interp": (lambda x: jnp.interp(x, jnp.arange(3.0), X), 0.3),
     "our ops": (lambda x: jaxops.softmax(jaxops.gelu(jaxops.layer_norm(x))), X),
     "their gradient": (jax.grad(lambda x: jaxops.logsumexp(jaxops.normalize(x))), X),
     "radial": (jax.grad(lambda x: jaxops.radial(jnp.cos, x @ x)), ZERO),
@@ -237,6 +301,20 @@ def test_no_false_alarm(call):
 def test_it_says_where_it_cannot_decide(fun, says):
     with pytest.warns(RuntimeWarning, match=f"differences cannot decide, since .*{says}"):
         assert find_wrong_gradient(fun, ZERO) is None
+
+
+def test_ldexp_at_zero_is_a_finding_only_where_jax_has_it_wrong():
+    """Before JAX 0.12, its derivative there is 1. Since then, it has a hijax rule that is right."""
+
+    def times_eight(x):
+        return jnp.ldexp(x, 3)
+
+    finding, slope = find_wrong_gradient(times_eight, 0.0), jax.grad(times_eight)(0.0)
+    if slope == 8:
+        assert finding is None
+    else:
+        assert (finding.autodiff, finding.differences) == (slope, 8)
+        assert "only at this point" in finding.cause
 
 
 def test_a_flax_model_keeps_its_state():

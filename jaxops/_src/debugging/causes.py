@@ -207,8 +207,10 @@ def explain_mismatch(kind: str, source: Source) -> Words:
     return f"The formula is singular at `{source.function}`.", _smooth_form(source.called)
 
 
-def explain_fallback(primitive: str, pole: str, _: Source) -> Words:
+def explain_fallback(primitive: str, pole: str, source: Source) -> Words:
     """The cause and the cure, for a threshold or an epsilon that keeps a pole away."""
+    if primitive == "while":
+        return explain_mismatch(primitive, source)
     if primitive == "add":
         cause = "A value is as small as this epsilon, which acts as a threshold."
         return cause, f"{SINGULAR['root']} {SINGULAR['any'].replace('Write', 'Otherwise write')}"

@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.finding import rounded, written
+from jaxops._src.debugging.mismatches import Verdict
 from jaxops._src.debugging.nearby import Direction
 from jaxops._src.debugging.runs import Run, run_along
 from jaxops._src.debugging.tape import Tape
@@ -57,6 +59,27 @@ class Numbers(NamedTuple):
     autodiff: float | None = None
     differences: float | None = None
     sentence: str = ""
+
+
+class Suspects(NamedTuple):
+    """The steps that are blamed for a mismatch."""
+
+    paths: frozenset[Any]
+    are_alone: bool
+    """Whether the whole function shows their mismatch, and no kink beside it."""
+
+    def gap(self, run: Run, weights: Direction) -> float:
+        """Theirs, in another run or under other weights."""
+        whole, backward = run.compared(weights)
+        shares = (x for step, x in backward.shares if step.path in self.paths)
+        return whole.gap if self.are_alone else sum(share.gap for share in shares)
+
+    def show(self, run: Run, weights: Direction) -> bool:
+        """Whether they are wrong there too, and nothing makes up for it."""
+        whole, backward = run.compared(weights)
+        shares = (x for step, x in backward.shares if step.path in self.paths)
+        gap = sum(share.gap for share in shares if share.verdict != Verdict.RIGHT)
+        return whole.verdict == Verdict.WRONG or 10 * abs(whole.gap) > abs(gap) > 0
 
 
 def narrowed(whole: Direction, gap: Callable[[Direction], float]) -> Entry:
@@ -128,20 +151,24 @@ def numbers_of_a_mismatch(
     run: Run,
     along: Direction,
     weights: Direction,
-    gap: Callable[[Run, Direction], float],
+    suspects: Suspects,
 ) -> Numbers:
-    """Those of a derivative for which `gap(run, weights)` is not 0, if one is found."""
-    of = narrowed(weights, lambda part: gap(run, part))
+    """Those of a derivative for which the suspects are wrong, if one is found."""
+
+    def gap_along(one: Direction, part: Direction) -> float:
+        return suspects.gap(run_along(call, tape, part, run.step_size), one)
+
+    of = narrowed(weights, partial(suspects.gap, run))
     for factor, unit in itertools.product(_FACTORS, _units(weights[of.place])):
         one = of.alone(weights, factor * unit.conjugate())
-        if not gap(run, one):
+        if not suspects.show(run, one):
             continue
-        by = narrowed(along, lambda part: gap(run_along(call, tape, part, run.step_size), one))  # noqa: B023
+        by = narrowed(along, partial(gap_along, one))
         step = abs(by.of(along)) * (-1 if by.of(along).real < 0 else 1)
         for way in _units(along[by.place]):
             single = by.alone(along, step * way)
             moved = run_along(call, tape, single, run.step_size)
-            if gap(moved, one):
+            if suspects.show(moved, one):
                 result = f"{factor} * " * (factor != 1) + of.name(weights, call.results, unit)
                 name = f"`{result}` by `{by.name(along, call.names, way)}`"
                 return _numbers(call, tape, moved, single, one, by, name)

@@ -1,6 +1,7 @@
 """Looks at a program near its inputs, to see whether a convention gives its limit there."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxops._src.debugging.finding import rounded
 from jaxops._src.debugging.margins import LADDER, MULTIPLES, beyond
 from jaxops._src.debugging.trails import Mask
 from jaxops._src.programs import one_device, precision
+from jaxops._src.programs.control_flow import equations
 
 #: For some arrays, by their places, a number for each entry.
 Direction = dict[int, NDArray[Any]]
@@ -27,10 +29,18 @@ def direction(x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     return np.asarray(signs * phases * rng.uniform(0.5, 1.5, x.shape))
 
 
-def outward(x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-    """A random change away from 0, of the size of each entry or of 1, for passing a threshold."""
-    size = np.where(np.isfinite(x), np.maximum(np.abs(x), 1), 0)
-    return np.asarray(np.where(x.real < 0, -size, size) * rng.uniform(0.5, 1.5, x.shape))
+def outward(call: Call, places: Sequence[int], rng: np.random.Generator) -> Direction:
+    """A random change away from 0, for passing a threshold: of each entry's size, or of 1.
+
+    A loop may never end outside its domain, so then no entry is moved far enough to pass 0.
+    """
+    loops, found = any(x.primitive.name == "while" for x in equations(call.program)), {}
+    for i in places:
+        x = precision.wide(call.arrays[i])
+        size = np.where(x == 0, 1, np.abs(x)) if loops else np.maximum(np.abs(x), 1)
+        size = np.where(np.isfinite(x), size, 0) * rng.uniform(0.5, 1.5, x.shape)
+        found[i] = np.asarray(np.where(x.real < 0, -size, size))
+    return found
 
 
 def _differentiated(call: Call) -> list[int]:
@@ -90,10 +100,8 @@ class Surroundings:
         rng, moving = np.random.default_rng(0), _differentiated(call)
         with one_device.cpu_with_float64():
             self._arrays = list(map(precision.wide, call.arrays))
-        u, v, self._outward = (
-            {i: way(self._arrays[i], rng) for i in moving}
-            for way in (direction, direction, outward)
-        )
+            u, v = ({i: direction(self._arrays[i], rng) for i in moving} for _ in range(2))
+            self._outward = outward(call, moving, rng) if has_a_threshold else {}
         self.by_convention = self._at(0, u)
         self._rings = [
             [self._at(*point) for point in ((h / 16, u), (h, u), (h, v), (-h, u))]

@@ -4,6 +4,7 @@ Differences stay inside such a threshold, where they agree with autodiff. So thi
 steps until a comparison changes its answer, and compares the gradients there with the one here.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -22,9 +23,12 @@ from jaxops._src.debugging.runs import Run, random_weights, run_along
 from jaxops._src.debugging.tape import Node, Step, Tape
 from jaxops._src.debugging.trails import Mask
 from jaxops._src.programs.control_flow import equations, has_own_rule
+from jaxops._src.programs.jaxprs import opened
 
 #: A near and a far point on each side.
 _OFFSETS = (1, 2, -1, -2)
+#: A step that leaves a single point, and no threshold.
+_BESIDE = 2.0**-50
 #: The operand at whose zero each of these has a pole.
 _POLES = {"div": 1, "integer_pow": 0, "log": 0, "rsqrt": 0}
 
@@ -41,6 +45,14 @@ class Crossing(NamedTuple):
     pole: str
     """If it is passed on one side only, the primitive whose pole it keeps away."""
 
+    @property
+    def kind(self) -> str:
+        """The primitive that compares, or "while" if that decides when a loop stops."""
+        for inner, outer in itertools.pairwise(self.step.place.outwards()):
+            if opened(outer.eqn.params.get("cond_jaxpr"))[0] is inner.jaxpr:
+                return "while"
+        return str(self.step.place.eqn.primitive.name)
+
 
 class _Probe(Tape):
     """It sees each comparison: behind `stop_gradient`, and in the user's rules that do not loop."""
@@ -55,6 +67,10 @@ class _Probe(Tape):
             if held & COMPARISONS and not held & {"scan", "while"}:
                 return self.run(sub.jaxpr, inputs, place)
         return super().step(eqn, inputs, place)
+
+    def goes_on(self, going: Node) -> bool:
+        """A far point takes no more turns than this one, since it may need them without end."""
+        return bool(np.any(going.array))
 
 
 def _at(x: Node, k: int) -> Any:
@@ -112,7 +128,7 @@ def _feeding(run: Run, entries: dict[Any, Mask], along: Direction) -> Direction:
     for step in (step for step in run.steps if step.path in entries):
         for x in (x for x in step.operands if x.has_tangent):
             mask, shape = entries[step.path], np.shape(x.array)
-            mask = mask if mask.shape == shape else mask.any()
+            mask = mask if mask.shape == shape else np.asarray(mask.any())
             seeds[x] = seeds.get(x, 0) + np.asarray(mask * rng.uniform(1, 2, shape))
     gradient = run.gradient(pull_back(run.steps, seeds, None, finite=True).gradient)
     return {i: np.where(g != 0, along[i], 0) for i, g in gradient.items() if g.any()}
@@ -143,7 +159,7 @@ def _changes(run: Run, waiting: dict[Any, Mask]) -> Iterator[tuple[Step, Mask, A
             for k, side in ((0, 1), (2, -1)):
                 for pole in poles.get(x, ()):
                     away = _leaves_a_pole(pole, k)
-                    away = away if away.shape == up.shape else away.any()
+                    away = away if away.shape == up.shape else np.asarray(away.any())
                     if (entries := passed[id(step), k] & away).any():
                         yield step, entries, (side,), pole.place.eqn.primitive.name
                         break
@@ -157,8 +173,7 @@ def _changes(run: Run, waiting: dict[Any, Mask]) -> Iterator[tuple[Step, Mask, A
 
 def _crossings(call: Call, probe: _Probe, places: Sequence[int]) -> Iterator[Crossing]:
     """The shortest first."""
-    rng = np.random.default_rng(0)
-    along = {i: outward(np.asarray(call.arrays[i], float), rng) for i in places}
+    along = outward(call, places, np.random.default_rng(0))
     waiting = _candidates(run_along(call, probe, along, 0, offsets=[0]))
     if not waiting:
         return
@@ -218,6 +233,11 @@ def _compare(call: Call, tape: Tape, crossing: Crossing) -> Numbers | None:
         return None
 
     k = int(np.where(found.differs, np.abs(found.limit - here), 0).argmax())
+    if (
+        is_two_sided
+        and abs(at(_BESIDE / size, weights)[1][k] - here[k]) > abs(found.limit - here)[k] / 2
+    ):
+        return None  # the fault is at this point alone, where differences find it
     of = narrowed(weights, lambda part: at(sides[0], part)[1][k] - at(0, part)[1][k])
     (_, here), _, found = around(of.alone(weights, 1))
     if not found.differs[k]:

@@ -12,7 +12,13 @@ from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging import blame, thresholds
 from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.causes import Words, explain_fallback, explain_mismatch
-from jaxops._src.debugging.entries import Entry, Numbers, numbers_of_a_mismatch, numbers_of_a_nan
+from jaxops._src.debugging.entries import (
+    Entry,
+    Numbers,
+    Suspects,
+    numbers_of_a_mismatch,
+    numbers_of_a_nan,
+)
 from jaxops._src.debugging.finding import Finding
 from jaxops._src.debugging.mismatches import Mismatch, Verdict, moves, pull_back
 from jaxops._src.debugging.nearby import Direction, direction
@@ -130,19 +136,14 @@ def _origin(run: Run, blamed: _Shares) -> Step:
     return step
 
 
-def _gap(by_whole: bool, paths: set[Any], run: Run, weights: Direction) -> float:
-    """That of the whole function, or else of the steps with these paths; 0 if they are right."""
-    whole, backward = run.compared(weights)
-    shares = [whole] if by_whole else [x for step, x in backward.shares if step.path in paths]
-    return sum(share.gap for share in shares if share.verdict != Verdict.RIGHT)
-
-
 def _finding(call: Call, tape: Tape, run: Run, along: Direction, weights: Direction) -> Finding:
     whole, backward = run.compared(weights)
     blamed = _judge(whole, backward.shares)[1]
-    by_whole = whole.verdict == Verdict.WRONG and not run.excused
-    gap = partial(_gap, by_whole, {step.path for step, _ in blamed})
-    numbers = numbers_of_a_mismatch(call, tape, run, along, weights, gap)
+    suspects = Suspects(
+        frozenset(step.path for step, _ in blamed),
+        whole.verdict == Verdict.WRONG and not run.excused,
+    )
+    numbers = numbers_of_a_mismatch(call, tape, run, along, weights, suspects)
     step = _origin(run, blamed)
     kind = "rule" if has_own_rule(step.place.eqn) else step.place.eqn.primitive.name
     kind = "kinks" if blamed[0][1].verdict == Verdict.KINK else kind
@@ -207,8 +208,7 @@ def search(call: Call) -> Finding | None:
     with cpu_with_float64(), np.errstate(all="ignore"):
         if fallback := thresholds.search(call, tape, first + others):
             crossing, numbers = fallback
-            name = crossing.step.place.eqn.primitive.name
-            explain = partial(explain_fallback, name, crossing.pole)
+            explain = partial(explain_fallback, crossing.kind, crossing.pole)
             return _report(call, crossing.step, explain, numbers, crossing.entries)
         for places in filter(None, (first, first, others)):
             found = _along(call, tape, places, rng)

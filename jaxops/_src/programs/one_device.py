@@ -60,7 +60,7 @@ def on_host(x: Any) -> Any:
     if not is_key(x):
         return np.asarray(x)
     with jax.sharding.use_abstract_mesh(_NO_MESH), jax.ensure_compile_time_eval():
-        data = np.asarray(jax.random.key_data(x))
+        data: Any = np.asarray(jax.random.key_data(x))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
 
 
