@@ -20,9 +20,10 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
     comes from an overflow is blamed on the overflow. An input that reaches an output unchanged,
     such as the inf in a scheduler's state, is blamed only if nothing else is.
 
-    It offers `guard` as the cure only if that would remove the NaN. It offers no cure whose
-    result differs from the limit at nearby points. If the NaN trips a check, such as
-    `equinox.error_if`, it reports where that NaN began.
+    Before it offers `guard` as the cure, it runs `fun` again with `guard` inside the gradient, to
+    see that the NaN is gone. It offers no cure whose result differs from the limit at nearby
+    points, or just beyond a threshold. If the NaN trips a check, such as `equinox.error_if`, it
+    reports where that NaN began.
 
     Args:
         fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Pass its model and
@@ -47,10 +48,12 @@ def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | No
 def find_wrong_gradient(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | None:
     """Finds the line at which autodiff and `fun(*args, **kwargs)` part ways, or returns `None`.
 
-    It finds a branch that is taken only at this point, a convention that is not the limit, a wrong
-    custom rule, and a gradient that is not finite. It runs `fun` in float64, here and at nearby
+    It finds a branch that is taken only at this point, a fallback under a threshold that lacks the
+    derivative of the formula beyond, a convention that is not the limit, a wrong custom or hijax
+    rule, and a gradient that is not finite. It runs `fun` in float64 on the CPU, here and at nearby
     points along three random directions, and compares each step's derivative with differences. A
-    step may be off by 0.1%.
+    step may be off by 0.1%. The finding gives the derivative of one entry by another, which
+    `jax.grad` reproduces.
 
     A true kink, such as `abs` at 0, is no finding, and what `stop_gradient` holds stays fixed.
     Where differences cannot decide, as at a jump, it gives a `RuntimeWarning` and returns `None`.

@@ -26,6 +26,9 @@ def check_rule(
     their dtype, or it draws others in float64. A tolerance is relative to the entry plus a quarter
     of the median entry, so check a tail in a call of its own.
 
+    The gradient in the dtypes of `args` and the zero cotangent run on the default device. All work
+    in float64 runs on the CPU, but for a kernel that only an accelerator can compile.
+
     | check | what must hold |
     |---|---|
     | `"gradient"` | It matches that of `reference`, or central differences in float64 at up to 64 entries of each argument: to 3e-4 in float32, 1e-6 in float64, and 4 steps of half precision. |

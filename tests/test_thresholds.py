@@ -64,6 +64,7 @@ def _with_an_epsilon(w):
 
 
 def _clipped_mixture(w):
+    _ = (w >= 0).all()  # which decides nothing
     return jax.nn.logsumexp(jnp.log(jnp.maximum(w, 1e-30)) + jnp.array([0, 2, 0]))  # here
 
 

@@ -1,8 +1,9 @@
 """Runs a jaxpr on concrete values, one primitive at a time, and knows the place of each."""
 
 import abc
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -24,6 +25,16 @@ class HoldsArray(Protocol):
 V = TypeVar("V", bound=HoldsArray)
 #: What JAX raises when a callback does.
 CALLBACK_ERRORS = RuntimeError, ValueError
+
+
+@contextlib.contextmanager
+def until_a_check_refuses() -> Iterator[None]:
+    """Ends a look at far points if the program's own check, which is a callback, raises there."""
+    try:
+        yield
+    except CALLBACK_ERRORS as error:
+        if "callback" not in str(error).lower():
+            raise
 
 
 class Interpreter(abc.ABC, Generic[V]):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.finding import rounded
+from jaxops._src.debugging.interpreter import until_a_check_refuses
 from jaxops._src.debugging.margins import LADDER, MULTIPLES, beyond
 from jaxops._src.debugging.trails import Mask
 from jaxops._src.programs import one_device, precision
@@ -163,10 +164,11 @@ class Surroundings:
     def missed(self, cured: Direction) -> Missed | None:
         """A limit that these values of the spoiled entries miss."""
         looks = [self._limit, self._beyond] if self._has_a_threshold else [self._limit]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), until_a_check_refuses():
             found = (
                 look(i, y.astype(np.result_type(self.by_convention[i])))
                 for look in looks
                 for i, y in cured.items()
             )
             return next(filter(None, found), None)
+        return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._src.programs.control_flow import equations, is_hijax_with_a_rule
+from jaxops._src.programs.control_flow import equations, has_own_rule
 from jaxops._src.programs.jaxprs import opened
 from jaxops._src.programs.lines import OURS, frames_of, users_frame
 
@@ -84,12 +84,12 @@ def call_site(eqn: Any, skipped: tuple[str, ...] = OURS) -> Any:
 def _is_control_flow(eqn: Any) -> bool:
     """A hijax primitive without a rule is a checkpoint or a loop."""
     name = eqn.primitive.name
-    return name in _CONTROL_FLOW or (name == "call_hi_primitive" and not is_hijax_with_a_rule(eqn))
+    return name in _CONTROL_FLOW or (name == "call_hi_primitive" and not has_own_rule(eqn))
 
 
 def _name(eqn: Any) -> str:
     """That of the function which an equation calls, or else of its primitive."""
-    if is_hijax_with_a_rule(eqn):
+    if eqn.primitive.name == "call_hi_primitive":
         primitive = eqn.params["_prim"]
         while "prim" in primitive.params:  # under `vmap`
             primitive = primitive.prim

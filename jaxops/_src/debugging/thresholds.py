@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.entries import Entry, Numbers, narrowed
 from jaxops._src.debugging.finding import rounded, written
-from jaxops._src.debugging.interpreter import CALLBACK_ERRORS
+from jaxops._src.debugging.interpreter import until_a_check_refuses
 from jaxops._src.debugging.margins import COMPARISONS, LADDER, MULTIPLES, beyond, margin, narrow
 from jaxops._src.debugging.mismatches import pull_back
 from jaxops._src.debugging.nearby import Direction, outward
@@ -33,25 +34,29 @@ _BESIDE = 2.0**-50
 _POLES = {"div": 1, "integer_pow": 0, "log": 0, "rsqrt": 0}
 
 
+class _Change(NamedTuple):
+    step: Step
+    entries: Mask
+    sides: tuple[int, ...]
+    pole: str
+
+
 class Crossing(NamedTuple):
     """A step along a direction that passes a threshold."""
 
     step: Step
     entries: Mask
     """Those of the comparison that change."""
-    along: Direction
-    step_size: float
     sides: tuple[int, ...]
     pole: str
     """If it is passed on one side only, the primitive whose pole it keeps away."""
+    along: Direction
+    step_size: float
 
     @property
     def kind(self) -> str:
         """The primitive that compares, or "while" if that decides when a loop stops."""
-        for inner, outer in itertools.pairwise(self.step.place.outwards()):
-            if opened(outer.eqn.params.get("cond_jaxpr"))[0] is inner.jaxpr:
-                return "while"
-        return str(self.step.place.eqn.primitive.name)
+        return "while" if _stops_a_loop(self.step) else _name(self.step)
 
 
 class _Probe(Tape):
@@ -71,6 +76,21 @@ class _Probe(Tape):
     def goes_on(self, going: Node) -> bool:
         """A far point takes no more turns than this one, since it may need them without end."""
         return bool(np.any(going.array))
+
+
+def _name(step: Step) -> str:
+    return str(step.place.eqn.primitive.name)
+
+
+def _stops_a_loop(step: Step) -> bool:
+    pairs = itertools.pairwise(step.place.outwards())
+    return any(opened(outer.eqn.params.get("cond_jaxpr"))[0] is x.jaxpr for x, outer in pairs)
+
+
+def _is_tied(step: Step) -> Mask:
+    """Where the compared value lies exactly on the threshold."""
+    arrays = [x.array for x in step.operands]
+    return np.asarray(_name(step) != "add" and margin(_name(step), arrays) == 0)
 
 
 def _at(x: Node, k: int) -> Any:
@@ -100,7 +120,7 @@ def _poles(run: Run) -> dict[Node, list[Step]]:
 
 def _leaves_a_pole(step: Step, k: int) -> Mask:
     """Where the operand that has the pole grows from about 0, on the side of nearby point `k`."""
-    x = step.operands[_POLES[step.place.eqn.primitive.name]]
+    x = step.operands[_POLES[_name(step)]]
     if np.iscomplexobj(x.array):
         return np.zeros((), bool)
     growth = _at(x, k + 1) / _at(x, k)
@@ -111,12 +131,12 @@ def _candidates(run: Run) -> dict[Any, Mask]:
     """By its path, the entries of each comparison that may hold a fallback."""
     found, poles = {}, _poles(run)
     for step in run.steps:
-        name, arrays = step.place.eqn.primitive.name, [x.array for x in step.operands]
+        name, arrays = _name(step), [x.array for x in step.operands]
         constant = [not x.nearby for x in step.operands]
-        if name in COMPARISONS or name == "add":
+        if (name in COMPARISONS or name == "add") and is_inexact(step.place.eqn.invars[0].aval):
             entries = narrow(name, arrays, constant)
             if name != "add" and _compared(step) in poles and not np.iscomplexobj(arrays[0]):
-                entries = entries | (margin(name, arrays) == 0)
+                entries = entries | _is_tied(step)
             if entries.any():
                 found[step.path] = entries
     return found
@@ -136,63 +156,70 @@ def _feeding(run: Run, entries: dict[Any, Mask], along: Direction) -> Direction:
 
 def _passed(step: Step, k: int) -> Mask:
     """Where the comparison has another answer at nearby point `k`."""
-    name = step.place.eqn.primitive.name
+    name = _name(step)
     here, there = [x.array for x in step.operands], [_at(x, k) for x in step.operands]
     if name == "add" and not step.operands[0].nearby:
         here, there = here[::-1], there[::-1]
     return np.asarray(np.abs(np.sign(margin(name, there)) - np.sign(margin(name, here))) > 0)
 
 
-def _changes(run: Run, waiting: dict[Any, Mask]) -> Iterator[tuple[Step, Mask, Any, str]]:
-    """The waiting entries that change on both sides, or on one side and away from a pole.
+def _deciding(run: Run, waiting: dict[Any, Mask]) -> list[Step]:
+    """The waiting comparisons whose change reaches an output or stops a loop."""
+    needed, found = set(run.outputs), []
+    for step in reversed(run.steps):
+        if is_needed := any(y in needed for y in step.results):
+            needed.update(step.operands)
+        if step.path in waiting and (is_needed or _stops_a_loop(step)):
+            found.append(step)
+    return found[::-1]
 
-    Two comparisons of one array, as in `(x > -eps) & (x < eps)`, may take one side each.
-    """
-    steps, poles = [step for step in run.steps if step.path in waiting], _poles(run)
-    passed = {
-        (id(step), k): _passed(step, k) & waiting[step.path] for step in steps for k in (0, 2)
-    }
+
+def _on_both_sides(steps: Sequence[Step], waiting: dict[Any, Mask]) -> Iterator[_Change]:
+    """Two comparisons of one array, as in `(x > -eps) & (x < eps)`, may take one side each."""
+    below: dict[Any, Any] = defaultdict(bool)
     for step in steps:
-        name, x = step.place.eqn.primitive.name, _compared(step)
-        up, down = (passed[id(step), k] for k in (0, 2))
-        if name != "add":
-            for k, side in ((0, 1), (2, -1)):
-                for pole in poles.get(x, ()):
-                    away = _leaves_a_pole(pole, k)
-                    away = away if away.shape == up.shape else np.asarray(away.any())
-                    if (entries := passed[id(step), k] & away).any():
-                        yield step, entries, (side,), pole.place.eqn.primitive.name
-                        break
-            for other in steps:
-                if _compared(other) is x and passed[id(other), 2].shape == down.shape:
-                    down = down | passed[id(other), 2]
-            down = down & (margin(name, [x.array for x in step.operands]) != 0)
-        if (up & down).any():
-            yield step, up & down, (1, -1), ""
+        below[_compared(step), waiting[step.path].shape] |= _passed(step, 2) & waiting[step.path]
+    for step in steps:
+        both = _passed(step, 0) & below[_compared(step), waiting[step.path].shape]
+        if (entries := both & waiting[step.path] & ~_is_tied(step)).any():
+            yield _Change(step, entries, (1, -1), "")
+
+
+def _away_from_a_pole(
+    run: Run, steps: Sequence[Step], waiting: dict[Any, Mask]
+) -> Iterator[_Change]:
+    """Without a pole, a threshold that is passed on one side makes an ordinary kink."""
+    poles = _poles(run)
+    for step, (k, side) in itertools.product(steps, ((0, 1), (2, -1))):
+        for pole in poles.get(_compared(step), ()) if _name(step) != "add" else ():
+            passed, away = _passed(step, k) & waiting[step.path], _leaves_a_pole(pole, k)
+            if (entries := passed & (away if away.shape == passed.shape else away.any())).any():
+                yield _Change(step, entries, (side,), _name(pole))
+                break
 
 
 def _crossings(call: Call, probe: _Probe, places: Sequence[int]) -> Iterator[Crossing]:
-    """The shortest first."""
+    """The shortest first. Each entry is passed at most once on both sides, and once on one."""
     along = outward(call, places, np.random.default_rng(0))
     waiting = _candidates(run_along(call, probe, along, 0, offsets=[0]))
     if not waiting:
         return
     # A norm has no derivative at the centre of its threshold, so this one starts beside it.
     beside = run_along(call, probe, along, 0, start=LADDER[0] / 1024, offsets=[0])
-    along = _feeding(beside, waiting, along)
+    along, one_sided = _feeding(beside, waiting, along), dict(waiting)
     for step_size in LADDER if along else ():
         run = run_along(call, probe, along, step_size, offsets=_OFFSETS)
-        groups = defaultdict[Any, list[tuple[Step, Mask]]](list)
-        for step, entries, sides, pole in list(_changes(run, waiting)):
-            groups[id(step.place.eqn), sides, pole].append((step, entries))
-            waiting[step.path] = waiting[step.path] & ~entries
-        for (_, sides, pole), found in sorted(groups.items(), key=lambda x: -len(x[0][1])):
-            if part := _feeding(beside, {step.path: entries for step, entries in found}, along):
-                yield Crossing(*found[0], part, step_size, sides, pole)
+        steps, groups = _deciding(run, waiting), defaultdict[Any, list[_Change]](list)
+        changes = *_on_both_sides(steps, waiting), *_away_from_a_pole(run, steps, one_sided)
+        for step, entries, sides, pole in changes:
+            groups[id(step.place.eqn), sides, pole].append(_Change(step, entries, sides, pole))
+            one_sided[step.path] = one_sided[step.path] & ~entries
+            waiting[step.path] = waiting[step.path] & ~(entries & (len(sides) == 2))
+        for group in groups.values():  # the iterations of one equation
+            if part := _feeding(beside, {x.step.path: x.entries for x in group}, along):
+                yield Crossing(*group[0], part, step_size)
         for step in (step for step in run.steps if step.path in waiting):
-            name, arrays = step.place.eqn.primitive.name, [x.array for x in step.operands]
-            if name != "add":  # a tie has passed its threshold with the first step
-                waiting[step.path] = waiting[step.path] & (margin(name, arrays) != 0)
+            waiting[step.path] = waiting[step.path] & ~_is_tied(step)  # which any step passes
         if not (waiting := {path: x for path, x in waiting.items() if x.any()}):
             return
 
@@ -233,10 +260,8 @@ def _compare(call: Call, tape: Tape, crossing: Crossing) -> Numbers | None:
         return None
 
     k = int(np.where(found.differs, np.abs(found.limit - here), 0).argmax())
-    if (
-        is_two_sided
-        and abs(at(_BESIDE / size, weights)[1][k] - here[k]) > abs(found.limit - here)[k] / 2
-    ):
+    moved = at(_BESIDE / size, weights)[1][k] - here[k]
+    if is_two_sided and abs(moved) > abs(found.limit[k] - here[k]) / 2:
         return None  # the fault is at this point alone, where differences find it
     of = narrowed(weights, lambda part: at(sides[0], part)[1][k] - at(0, part)[1][k])
     (_, here), _, found = around(of.alone(weights, 1))
@@ -253,10 +278,8 @@ def _compare(call: Call, tape: Tape, crossing: Crossing) -> Numbers | None:
 def search(call: Call, tape: Tape, places: Sequence[int]) -> tuple[Crossing, Numbers] | None:
     """Looks beyond each narrow threshold on a value that depends on these inputs."""
     real = [i for i in places if not np.iscomplexobj(call.arrays[i])]
-    try:
+    with until_a_check_refuses():
         for crossing in _crossings(call, _Probe(tape.x64), real) if real else ():
             if numbers := _compare(call, tape, crossing):
                 return crossing, numbers
-    except CALLBACK_ERRORS:  # a check in the program refuses points so far away
-        pass
     return None
