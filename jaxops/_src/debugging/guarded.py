@@ -60,7 +60,10 @@ def _site(frames: Iterable[Any]) -> Site:
 
 
 def site_of(place: Place) -> Site | None:
-    """That of the gradient in which an equation lies; the inner one, if the loss holds another."""
+    """That of the gradient in which an equation lies; the inner one, if the loss holds another.
+
+    It is unknown if the equation was traced earlier, as under `jax_remat3`.
+    """
     frames = [frame for each in place.outwards() for frame in frames_of(each.eqn)]
     vjps = [i for i, frame in enumerate(frames) if _is_vjp(frame)]
     if not vjps:
@@ -77,22 +80,27 @@ def _stack(frame: FrameType | None) -> Iterator[_Frame]:
 
 
 @contextlib.contextmanager
-def _guarding(site: Site) -> Iterator[None]:
+def _guarding(site: Site | None) -> Iterator[None]:
+    wanted = site
+
     def on_call(frame: FrameType, *_: Any) -> None:
-        if frame.f_code is _VJP and _site(_stack(frame)) == site:
-            frame.f_locals["fun"] = guard(frame.f_locals["fun"])
+        nonlocal wanted
+        if frame.f_code is _VJP:
+            wanted = wanted or _site(_stack(frame))
+            if _site(_stack(frame)) == wanted:
+                frame.f_locals["fun"] = guard(frame.f_locals["fun"])
 
     previous = sys.gettrace()
     sys.settrace(on_call)
     try:
-        with _guarded_site(site):
+        with _guarded_site(site or "first"):
             yield
     finally:
         sys.settrace(previous)
 
 
-def under_guard(call: Call, site: Site) -> list[Any] | None:
-    """The call's outputs, or `None` if it fails under `guard`."""
+def under_guard(call: Call, site: Site | None) -> list[Any] | None:
+    """The call's outputs, or `None` if it fails under `guard`. No site means the first gradient."""
     try:
         with warnings.catch_warnings(action="ignore"), _guarding(site):
             program = call.trace_again()

@@ -23,12 +23,12 @@ def _cured_by_guard(
 ) -> dict[Trail, list[Any] | None]:
     """For each trail that reaches an output, the outputs under `guard` if that ends it."""
     found: dict[Trail, list[Any] | None] = {trail: None for y in outputs for trail in y.blame}
-    runs: dict[Site, list[Any] | None] = {}
+    runs: dict[Site | None, list[Any] | None] = {}
     for trail in found:
         meeting = interpreter.meetings.get(trail.origin)
-        if meeting is None or (site := site_of(meeting.place)) is None:
+        if meeting is None:
             continue
-        if site not in runs:
+        if (site := site_of(meeting.place)) not in runs:
             runs[site] = under_guard(call, site)
         if (guarded := runs[site]) is not None:
             left = ((y, bad_entries(z)) for y, z in zip(outputs, guarded, strict=True) if y.blame)

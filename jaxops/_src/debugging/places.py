@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._src.programs.control_flow import equations, has_own_rule
+from jaxops._src.programs.control_flow import equations, has_own_rule, hijax_class
 from jaxops._src.programs.jaxprs import opened
 from jaxops._src.programs.lines import OURS, frames_of, users_frame
 
@@ -90,14 +90,18 @@ def _is_control_flow(eqn: Any) -> bool:
 def _name(eqn: Any) -> str:
     """That of the function which an equation calls, or else of its primitive."""
     if eqn.primitive.name == "call_hi_primitive":
-        primitive = eqn.params["_prim"]
-        while "prim" in primitive.params:  # under `vmap`
-            primitive = primitive.prim
-        function = getattr(primitive.params.get("traced"), "fun_name", type(primitive).__name__)
-        return str(function).lstrip("_")
+        traced = eqn.params["_prim"].params.get("traced")  # a function, under `jax_custom_vjp3`
+        return str(getattr(traced, "fun_name", hijax_class(eqn).__name__)).lstrip("_")
     if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
         return str(opened(eqn.params["call_jaxpr"])[0].debug_info.func_name).lstrip("_")
     return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_")
+
+
+def _is_made_at(eqn: Any, site: Any) -> bool:
+    """A rule's equation may come from its forward function, which the site has called."""
+    if has_own_rule(eqn) and (traceback := eqn.source_info.traceback):
+        return site in zip(*traceback.raw_frames(), strict=True)
+    return bool(call_site(eqn) == site)
 
 
 def _differentiated(places: Sequence[Place]) -> str:
@@ -105,7 +109,7 @@ def _differentiated(places: Sequence[Place]) -> str:
     calls = itertools.takewhile(lambda x: not _is_control_flow(x.eqn), places[1:])
     sites = [call_site(each.eqn) for each in (places[0], *calls)]
     site = next((x for x in sites if isinstance(x, tuple)), sites[0])
-    made = (eqn for eqn in equations(places[-1].jaxpr) if call_site(eqn) == site)
+    made = (eqn for eqn in equations(places[-1].jaxpr) if _is_made_at(eqn, site))
     kept = (
         eqn for eqn in made if eqn.primitive.name not in _PLUMBING and not _is_control_flow(eqn)
     )
