@@ -195,3 +195,18 @@ def test_guard_is_offered_only_for_a_fallback_that_is_right(fun, x, says):
     finding = find_nan(jax.grad(fun), x)
     assert ("jaxops.guard" in finding.cure) == (says is None), finding
     assert (says or "") in finding.cause
+
+
+@pytest.mark.full
+def test_guard_is_not_offered_for_one_nan_if_it_would_hide_a_fallback_elsewhere():
+    def masked(p):
+        return jnp.where(p[0] > 0, jnp.sqrt(p[0]), 0) + _pareto(p[1])
+
+    def with_missing_data(p):
+        return jnp.nansum((p[0] - jnp.array([1, jnp.nan])) ** 2) + _pareto(p[1])
+
+    for loss in (masked, with_missing_data):
+        finding = find_nan(jax.grad(loss), jnp.array([-1.0, 0]))
+        assert "jaxops.guard" not in str(finding.cure), finding
+        assert "`result[1]`" in finding.cause
+        assert "1.125" in finding.cause

@@ -182,6 +182,15 @@ def explain_limit(trail: Trail, source: Source, cause: str, missed: Missed, name
     return cause, _smooth_form(source.called.union(*(x.functions for x in feeds)))
 
 
+def explain_other_fault(cause: str, missed: Missed, name: str) -> str:
+    """The cause, where `guard` would end the NaN and show a wrong number."""
+    where = "just beyond a threshold" if missed.by_a_threshold else "nearby"
+    return (
+        f"{cause} Cancelling every NaN would make {name} {written(missed.cured)}, although it is "
+        f"{written(missed.limit)} {where}. `find_wrong_gradient` names the line once it is finite."
+    )
+
+
 def explain_mismatch(kind: str, source: Source) -> Words:
     """The cause and the cure of a mismatch. `kind` is a primitive, "rule", "kinks" or "nan"."""
     if kind == "nan":

@@ -73,12 +73,6 @@ class NanInterpreter(Interpreter[Value]):
             self.unread(output, Place())
         return outputs
 
-    def spoils_a_value(self, event: Event) -> bool:
-        """Whether the event reached a result of the forward pass, or may have."""
-        if event.primitive == "constant":  # each step that reads one makes an event of its own
-            return any(other.primitive == "constant" for other in self._in_values)
-        return event in self._in_values
-
     def is_backward(self, event: Event) -> bool:
         """Whether the event spoiled gradients alone."""
         if event.place.transposed and not event.place.backward:  # `jax.checkpoint` repeated it

@@ -1,6 +1,5 @@
 """The search behind `find_nan`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +12,8 @@ from jaxops._src.debugging.causes import Words
 from jaxops._src.debugging.finding import Finding
 from jaxops._src.debugging.guarded import Site, site_of, under_guard
 from jaxops._src.debugging.nan_interpreter import NanInterpreter, Tripped, given
-from jaxops._src.debugging.nearby import Surroundings
-from jaxops._src.debugging.places import Place, Source, source_of
+from jaxops._src.debugging.nearby import Missed, Surroundings
+from jaxops._src.debugging.places import Place, source_of
 from jaxops._src.debugging.trails import Trail, Value, bad_entries
 
 
@@ -37,33 +36,27 @@ def _cured_by_guard(
     return found
 
 
-def _without_wrong_cures(
+def _missed_limits(
     call: Call,
-    interpreter: NanInterpreter,
-    trail: Trail,
-    source: Source,
     outputs: list[Value],
+    trail: Trail,
     guarded: list[Any] | None,
-    words: Callable[[bool], Words],
-) -> Words:
-    """`words(with_guard)`, or others if that cure would miss the limit of an output."""
-    spoiled = {i: y.blame.of([trail]) for i, y in enumerate(outputs) if trail in y.blame}
-    around = Surroundings(
-        call,
-        spoiled,
-        has_an_edge=not causes.is_root(source),
-        has_a_threshold=interpreter.met_a_threshold,
-    )
-    cured = {i: np.asarray(guarded[i])[x] for i, x in spoiled.items()} if guarded else {}
-    by_guard = around.missed(cured)
-    if not (missed := around.missed(around.by_convention)):
-        return words(not by_guard)
-    if guarded and not by_guard:
-        return words(True)[0], causes.guard_cure(interpreter.meetings[trail.origin])
-    missed, name = by_guard or missed, "a value that is updated in place"
-    if missed.output < call.returned:
-        name = f"`{call.results[missed.output]}{missed.entry or ''}`"
-    return causes.explain_limit(trail, source, words(False)[0], missed, name)
+    **looks: bool,
+) -> tuple[Missed | None, Missed | None]:
+    """A limit that a convention for the trail would miss, and one that `guard` misses anywhere."""
+    trails = [[x for x in y.blame if x == trail or (guarded and not x.unchanged)] for y in outputs]
+    spoiled = {i: y.blame.of(trails[i]) for i, y in enumerate(outputs) if trails[i]}
+    around = Surroundings(call, spoiled, **looks)
+    own = {i: outputs[i].blame.of([trail])[entries] for i, entries in spoiled.items()}
+    by_convention = {i: np.where(own[i], y, np.nan) for i, y in around.by_convention.items()}
+    by_guard = {i: np.asarray(guarded[i])[x] for i, x in spoiled.items()} if guarded else {}
+    return around.missed(by_convention), around.missed(by_guard)
+
+
+def _name(call: Call, missed: Missed) -> str:
+    if missed.output >= call.returned:
+        return "a value that is updated in place"
+    return f"`{call.results[missed.output]}{missed.entry or ''}`"
 
 
 def _of_compilation(call: Call) -> Finding | None:
@@ -87,14 +80,9 @@ def search(call: Call) -> Finding | None:
 
     def rank(trail: Trail) -> Any:
         """What `guard` cures comes late, so that it is offered only if it leaves nothing."""
-        is_cured, backward = trails[trail] is not None, interpreter.is_backward(trail.culprit)
-        return (
-            trail.unchanged,
-            is_cured,
-            backward or is_cured,
-            trail.culprit.serial,
-            not trail.is_nan,
-        )
+        culprit, is_cured = trail.culprit, trails[trail] is not None
+        backward = is_cured or interpreter.is_backward(culprit)
+        return trail.unchanged, is_cured, backward, culprit.serial, not trail.is_nan
 
     trail = min(trails, key=rank)
     event, meeting = trail.culprit, interpreter.meetings[trail.origin] if trails[trail] else None
@@ -111,11 +99,23 @@ def search(call: Call) -> Finding | None:
         )
 
     cause, cure = words(True)
-    if outputs and not is_given and causes.rests_on_a_convention(cure):
-        guarded = trails[trail]
-        cause, cure = _without_wrong_cures(
-            call, interpreter, trail, source, outputs, guarded, words
+    if outputs and causes.rests_on_a_convention(cure):
+        by_convention, by_guard = _missed_limits(
+            call,
+            outputs,
+            trail,
+            trails[trail],
+            has_an_edge=not is_given and not causes.is_root(source),
+            has_a_threshold=interpreter.met_a_threshold,
         )
+        if meeting and not by_guard:
+            cure = causes.guard_cure(meeting) if by_convention else cure
+        elif by_guard and (is_given or not by_convention):
+            cure = None if is_given else words(False)[1]
+            cause = causes.explain_other_fault(cause, by_guard, _name(call, by_guard))
+        elif by_convention:
+            name = _name(call, by_convention)
+            cause, cure = causes.explain_limit(trail, source, words(False)[0], by_convention, name)
     if not outputs:
         cause += " A check in the program then raises an error."
     place = source.filename, source.line, event.primitive, backward, source.iterations

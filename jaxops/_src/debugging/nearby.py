@@ -129,8 +129,8 @@ class Surroundings:
             is_flat = self._has_an_edge & (opposite == self.by_convention[output])
             opposite = np.where(np.isnan(opposite) | is_flat, near, opposite)  # outside the domain
             spread = np.abs(np.array([far, other, opposite]) - near).max(0)
-            exists = np.maximum(spread, 1e-37) < 0.02 * np.abs(near)
-            misses = np.where(exists & np.isfinite(cured), np.abs(cured - near), 0)
+            exists = (np.maximum(spread, 1e-37) < 0.02 * np.abs(near)) & np.isfinite(cured)
+            misses = np.where(exists, np.abs(cured - near), 0)
             if misses.max(initial=0) > 0.05 * np.abs(near[exists]).max(initial=0):
                 k = int(misses.argmax())
                 numbers = cured[k], near[k] - (far[k] - near[k]) / 15, spread[k] / 100
