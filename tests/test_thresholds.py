@@ -126,6 +126,19 @@ def test_a_mixture_weight_of_zero_in_numpyro():
     assert find_wrong_gradient(log_density, jnp.array([0.75, 0.25])) is None
 
 
+@pytest.mark.full
+def test_a_tie_that_both_sides_leave_is_a_branch_at_this_point():
+    def kernel(x):
+        square = x * x
+        r = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+        return (1 + r) * jnp.exp(-r)
+
+    finding = find_wrong_gradient(jax.grad(kernel), 0.0)
+    assert "only at this point" in finding.cause
+    assert "jaxops.radial" in finding.cure
+    assert (finding.autodiff, finding.differences) == (0, -1)
+
+
 def test_a_check_in_the_program_may_refuse_the_far_points():
     def checked(x):
         x = eqx.error_if(x, x > 1e-4, "too large")

@@ -218,7 +218,7 @@ def explain_mismatch(kind: str, source: Source) -> Words:
 
 def explain_fallback(primitive: str, pole: str, source: Source) -> Words:
     """The cause and the cure, for a threshold or an epsilon that keeps a pole away."""
-    if primitive == "while":
+    if primitive == "while" or source.op:
         return explain_mismatch(primitive, source)
     if primitive == "add":
         cause = "A value is as small as this epsilon, which acts as a threshold."

@@ -54,6 +54,11 @@ class Crossing(NamedTuple):
     step_size: float
 
     @property
+    def is_tie(self) -> bool:
+        """Whether the value lies exactly on the threshold, as 0 does for `x > 0`."""
+        return bool((self.entries & _is_tied(self.step)).any())
+
+    @property
     def kind(self) -> str:
         """The primitive that compares, or "while" if that decides when a loop stops."""
         return "while" if _stops_a_loop(self.step) else _name(self.step)

@@ -206,10 +206,13 @@ def search(call: Call) -> Finding | None:
     tape, rng = Tape(jax.config.jax_enable_x64), np.random.default_rng(0)
     doubts: dict[str, None] = {}
     with cpu_with_float64(), np.errstate(all="ignore"):
-        if fallback := thresholds.search(call, tape, first + others):
-            crossing, numbers = fallback
+        fallback = None
+        if found_beyond := thresholds.search(call, tape, first + others):
+            crossing, numbers = found_beyond
             explain = partial(explain_fallback, crossing.kind, crossing.pole)
-            return _report(call, crossing.step, explain, numbers, crossing.entries)
+            fallback = _report(call, crossing.step, explain, numbers, crossing.entries)
+            if not crossing.is_tie:  # differences pass a tie too, and say more if they find it
+                return fallback
         for places in filter(None, (first, first, others)):
             found = _along(call, tape, places, rng)
             if isinstance(found, Finding):
@@ -219,7 +222,7 @@ def search(call: Call) -> Finding | None:
             elif found == Verdict.UNSETTLED:
                 which = "first argument" if places is first else "other arguments"
                 doubts[f"as a function of its {which}, `fun` jumps, is noisy or ends here"] = None
-    if doubts:
+    if doubts and not fallback:
         message = f"find_wrong_gradient: differences cannot decide, since {'; and '.join(doubts)}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return None
+    return fallback
