@@ -46,9 +46,7 @@ class Conventions:
 
     def maximum(self, a, b):
         side = self.branch(a - b)
-        return np.where(
-            side == 0, (a + b) / 2, np.where(side > 0, a, np.where(side < 0, b, np.maximum(a, b)))
-        )
+        return np.where(side == 0, (a + b) / 2, np.where(side > 0, a, np.where(side < 0, b, np.maximum(a, b))))
 
 
 @jax.custom_vjp
@@ -150,9 +148,7 @@ def _differences(program, x, entry):
 
 def _jacfwd(fun):
     """XLA would turn a product with a known basis vector into a `where`, which drops NaNs."""
-    return lambda x: jax.vmap(lambda t: jax.jvp(fun, (x,), (t,))[1])(
-        lax.optimization_barrier(jnp.eye(2))
-    )
+    return lambda x: jax.vmap(lambda t: jax.jvp(fun, (x,), (t,))[1])(lax.optimization_barrier(jnp.eye(2)))
 
 
 def _faults(program, derivative):
