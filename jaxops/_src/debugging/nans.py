@@ -1,59 +1,62 @@
 """The search behind `find_nan`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.debugging import causes
 from jaxops._src.debugging.calls import Call
 from jaxops._src.debugging.causes import Words
-from jaxops._src.debugging.cotangents import moving_inputs, under_guard
 from jaxops._src.debugging.finding import Finding
+from jaxops._src.debugging.guarded import Site, site_of, under_guard
 from jaxops._src.debugging.nan_interpreter import NanInterpreter, Tripped, given
-from jaxops._src.debugging.nearby import Surroundings
-from jaxops._src.debugging.places import Place, Source, inner_function, source_of
+from jaxops._src.debugging.nearby import Missed, Surroundings
+from jaxops._src.debugging.places import Place, source_of
 from jaxops._src.debugging.trails import Trail, Value, bad_entries
 
 
 def _cured_by_guard(
     call: Call, interpreter: NanInterpreter, outputs: list[Value]
-) -> tuple[dict[Trail, bool], list[Any]]:
-    """For each trail that reaches an output, whether `guard` ends it; and the guarded outputs."""
-    found, inner = {}, {}
-    for trail in (trail for y in outputs for trail in y.blame):
-        meeting = None if interpreter.has_a_bad_loss else interpreter.meetings.get(trail.origin)
-        if meeting and inner_function(meeting.place):  # where a zero slope cancels nothing
-            inner[trail] = any(x.left_out_by for x in meeting.feeds)
-        is_plain = meeting is not None and trail not in inner
-        found[trail] = is_plain and not interpreter.spoils_a_value(trail.culprit)
-    guarded = under_guard(call) if any(found.values()) else []
-    for y, cured in zip(outputs, guarded, strict=False):
-        left = bad_entries(cured)
-        for trail, mask in y.blame.items():
-            found[trail] = found[trail] and (left is None or not (mask & left).any())
-    return found | inner, guarded
+) -> dict[Trail, list[Any] | None]:
+    """For each trail that reaches an output, the outputs under `guard` if that ends it."""
+    found: dict[Trail, list[Any] | None] = {trail: None for y in outputs for trail in y.blame}
+    runs: dict[Site | None, list[Any] | None] = {}
+    for trail in found:
+        meeting = interpreter.meetings.get(trail.origin)
+        if meeting is None:
+            continue
+        if (site := site_of(meeting.place)) not in runs:
+            runs[site] = under_guard(call, site)
+        if (guarded := runs[site]) is not None:
+            left = ((y, bad_entries(z)) for y, z in zip(outputs, guarded, strict=True) if y.blame)
+            stays = any(bad is not None and (y.blame.of([trail]) & bad).any() for y, bad in left)
+            found[trail] = None if stays else guarded
+    return found
 
 
-def _without_wrong_cures(
+def _missed_limits(
     call: Call,
-    trail: Trail,
-    source: Source,
     outputs: list[Value],
-    guarded: list[Any],
-    words: Callable[[bool], Words],
-) -> Words:
-    """`words(with_guard)`, or others if that cure would miss the limit of an output."""
-    around = Surroundings(call.program, call.arrays, moving_inputs(call))
+    trail: Trail,
+    guarded: list[Any] | None,
+    **looks: bool,
+) -> tuple[Missed | None, Missed | None]:
+    """A limit that a convention for the trail would miss, and one that `guard` misses anywhere."""
+    trails = [[x for x in y.blame if x == trail or (guarded and not x.unchanged)] for y in outputs]
+    spoiled = {i: y.blame.of(trails[i]) for i, y in enumerate(outputs) if trails[i]}
+    around = Surroundings(call, spoiled, **looks)
+    own = {i: outputs[i].blame.of([trail])[entries] for i, entries in spoiled.items()}
+    by_convention = {i: np.where(own[i], y, np.nan) for i, y in around.by_convention.items()}
+    by_guard = {i: np.asarray(guarded[i])[x] for i, x in spoiled.items()} if guarded else {}
+    return around.missed(by_convention), around.missed(by_guard)
 
-    def missed(cured: list[Any]) -> tuple[float, float] | None:
-        spoiled = ((i, y.blame.of([trail])) for i, y in enumerate(outputs) if trail in y.blame)
-        return next(filter(None, (around.missed_limit(i, x, cured[i]) for i, x in spoiled)), None)
 
-    if numbers := missed(around.by_convention):
-        return causes.explain_limit(trail, source, words(False)[0], *numbers)
-    return words(not guarded or not missed(guarded))
+def _name(call: Call, missed: Missed) -> str:
+    if missed.output >= call.returned:
+        return "a value that is updated in place"
+    return f"`{call.results[missed.output]}{missed.entry or ''}`"
 
 
 def _of_compilation(call: Call) -> Finding | None:
@@ -69,15 +72,17 @@ def search(call: Call) -> Finding | None:
     inputs = [given(x, Place(), "input", name) for x, name in pairs]
     try:
         outputs = interpreter.outputs(call.program, inputs)
-        trails, guarded = _cured_by_guard(call, interpreter, outputs)
+        trails = _cured_by_guard(call, interpreter, outputs)
     except Tripped as tripped:
-        outputs, trails, guarded = [], dict.fromkeys(tripped.trails, False), []
+        outputs, trails = [], dict.fromkeys(tripped.trails)
     if not trails:
         return _of_compilation(call)
 
     def rank(trail: Trail) -> Any:
-        backward = interpreter.is_backward(trail.culprit) or trails[trail]
-        return trail.unchanged, backward, trail.culprit.serial, trails[trail], not trail.is_nan
+        """What `guard` cures comes late, so that it is offered only if it leaves nothing."""
+        culprit, is_cured = trail.culprit, trails[trail] is not None
+        backward = is_cured or interpreter.is_backward(culprit)
+        return trail.unchanged, is_cured, backward, culprit.serial, not trail.is_nan
 
     trail = min(trails, key=rank)
     event, meeting = trail.culprit, interpreter.meetings[trail.origin] if trails[trail] else None
@@ -94,8 +99,23 @@ def search(call: Call) -> Finding | None:
         )
 
     cause, cure = words(True)
-    if outputs and not is_given and causes.rests_on_a_convention(cure):
-        cause, cure = _without_wrong_cures(call, trail, source, outputs, guarded, words)
+    if outputs and causes.rests_on_a_convention(cure):
+        by_convention, by_guard = _missed_limits(
+            call,
+            outputs,
+            trail,
+            trails[trail],
+            has_an_edge=not is_given and not causes.is_root(source),
+            has_a_threshold=interpreter.met_a_threshold,
+        )
+        if meeting and not by_guard:
+            cure = causes.guard_cure(meeting) if by_convention else cure
+        elif by_guard and (is_given or not by_convention):
+            cure = None if is_given else words(False)[1]
+            cause = causes.explain_other_fault(cause, by_guard, _name(call, by_guard))
+        elif by_convention:
+            name = _name(call, by_convention)
+            cause, cure = causes.explain_limit(trail, source, words(False)[0], by_convention, name)
     if not outputs:
         cause += " A check in the program then raises an error."
     place = source.filename, source.line, event.primitive, backward, source.iterations

@@ -1,31 +1,30 @@
-"""Runs a jaxpr in float64, whatever it was traced in. That needs `jax.enable_x64`.
+"""Runs a jaxpr in float64, whatever its dtypes. That needs `one_device.cpu_with_float64`.
 
 Tracing the function anew would change its random numbers and thresholds, and keep its casts.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import primitives
+import numpy as np
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs.control_flow import equations, rebuild, subprograms
+from jaxops._src.programs import one_device
+from jaxops._src.programs.control_flow import equations, subprograms
 from jaxops._src.programs.guard.primitives import PRODUCTS, WITHOUT_POLES
-from jaxops._src.programs.jaxprs import evaluate, rewrite, traced
+from jaxops._src.programs.jaxprs import traced
+from jaxops._src.programs.lines import OURS, frames_of
+from jaxops._src.programs.one_device import Step
 
 #: JAX's own primitives, which take any float. A callback or a kernel keeps its dtypes.
 _GENERIC = {
-    x.name
-    for module in (primitives, lax, lax.linalg)
-    for name, x in vars(module).items()
-    if name.endswith("_p")
-} - {"bitcast_convert_type", "nextafter"} | {*PRODUCTS, *WITHOUT_POLES, "geqrf"}
-
-Step = Callable[[Any, list[Any]], list[Any]]
+    *one_device.EXPORTED - {"bitcast_convert_type", "nextafter"},
+    *(*one_device.COLLECTIVES, *one_device.PLACING, *PRODUCTS, *WITHOUT_POLES, "geqrf"),
+}
 
 
 def _wide_type(dtype: Any) -> Any:
@@ -35,8 +34,12 @@ def _wide_type(dtype: Any) -> Any:
 
 
 def wide(x: Any) -> Any:
-    """A float in 64 bits, and anything else as it is."""
-    return jnp.asarray(x, _wide_type(jnp.result_type(x))) if is_inexact(jax.typeof(x)) else x
+    """A float in 64 bits, and anything else in its own dtype. It leaves its device first."""
+    x = one_device.on_host(x)
+    if not is_inexact(aval := jax.typeof(x)):
+        return x
+    dtype = _wide_type(aval.dtype)
+    return x.astype(dtype) if isinstance(x, jax.core.Tracer) else np.asarray(x, dtype)
 
 
 def _widened_param(name: str, value: Any) -> Any:
@@ -57,27 +60,43 @@ def wide_step(eqn: Any, operands: list[Any], inner: Step | None = None) -> list[
     if name == "reduce_precision":
         return [wide(operands[0])]
     if subprograms(eqn):
-        return rebuild(eqn, lambda sub, _, args: in_float64(sub.jaxpr, args, inner), operands)
+        return one_device.step(eqn, operands, partial(in_float64, step=inner))
     if name in _GENERIC:
         params = {key: _widened_param(key, value) for key, value in eqn.params.items()}
-        return evaluate(eqn.replace(params=params), *map(wide, operands))
+        return one_device.step(eqn.replace(params=params), list(map(wide, operands)))
     pairs = zip(operands, eqn.invars, strict=True)
-    narrow = (jnp.asarray(x, v.aval.dtype) if is_inexact(v.aval) else x for x, v in pairs)
-    return list(map(wide, evaluate(eqn, *narrow)))
+    narrow = [jnp.asarray(x, v.aval.dtype) if is_inexact(v.aval) else x for x, v in pairs]
+    return list(map(wide, one_device.step(eqn, narrow)))
 
 
 def in_float64(program: Any, args: Sequence[Any], step: Step | None = None) -> list[Any]:
     """The results of a jaxpr, without its custom rules."""
-    return rewrite(program, step or wide_step, list(map(wide, args)), wide)
+    return one_device.results(program, list(map(wide, args)), step or wide_step, wide)
+
+
+def _through_bits(eqns: Sequence[Any]) -> list[Any]:
+    """The floats that are taken apart into bits to make others, as by `ldexp`.
+
+    The ops of jaxops do that to an exponent alone, which loses nothing.
+    """
+
+    def is_ours(eqn: Any) -> bool:
+        files = (x.file_name for x in frames_of(eqn) if not x.file_name.startswith(OURS[0]))
+        return next(files, "").startswith(f"{OURS[1]}_src{os.sep}numerics")
+
+    casts = [e for e in eqns if e.primitive.name == "bitcast_convert_type" and not is_ours(e)]
+    makes_floats = any(is_inexact(e.outvars[0].aval) for e in casts)
+    return [e.invars[0].aval for e in casts] if makes_floats else []
 
 
 def epsilon(eqn: Any) -> float:
     """The relative rounding of an equation's results, when it runs in this way."""
-    held = (e for sub in subprograms(eqn) for e in equations(sub.jaxpr))
+    held = [e for sub in subprograms(eqn) for e in equations(sub.jaxpr)]
     narrow = (e for e in (eqn, *held) if e.primitive.name not in _GENERIC and not subprograms(e))
-    results = (v.aval for e in narrow if "bitcast" not in e.primitive.name for v in e.outvars)
-    dtypes = [float, *(aval.dtype for aval in filter(is_inexact, results))]
-    return max(float(jnp.finfo(dtype).eps) for dtype in dtypes)
+    results = [v.aval for e in narrow if "bitcast" not in e.primitive.name for v in e.outvars]
+    inner = (epsilon(e) for e in held if e.primitive.name == "call_hi_primitive")
+    dtypes = [float, *(aval.dtype for aval in filter(is_inexact, results + _through_bits(held)))]
+    return max([*inner, *(float(jnp.finfo(dtype).eps) for dtype in dtypes)])
 
 
 def compiled_in_float64(program: Any, step: Step | None = None) -> Callable[[Any], list[Any]]:
