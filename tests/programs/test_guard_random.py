@@ -195,5 +195,5 @@ def test_a_derivative_is_unchanged_or_right_or_nan(derivative, seeds):
     if derivative is _jacfwd:
         programs = [each for each in programs if "custom_vjp" not in str(each)]
     faults, cured = zip(*(_faults(each, derivative) for each in programs), strict=True)
-    assert not sum(faults, [])
+    assert not list(itertools.chain(*faults))
     assert sum(cured) >= len(programs)

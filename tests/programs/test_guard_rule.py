@@ -118,13 +118,16 @@ NORMS = {
         np.float32([ZERO, ZERO + 1]),
         [ZERO, ZERO],
     ),
+    "a power": (lambda x: (x @ x) ** 0.5, ZERO, ZERO),
+    "an angle": (lambda x: jnp.arccos(jnp.cos(x)).sum(), ZERO, ZERO),
+    "a checkpoint": (jax.checkpoint(lambda x: norm(x / (x + 1))), ZERO, ZERO),
     "our op": (lambda x: jnp.sqrt(jaxops.squared_norm(x)), ZERO, ZERO),
 }
 
 
 @MODES
 @pytest.mark.parametrize(("fun", "x", "true"), NORMS.values(), ids=NORMS)
-def test_a_zero_slope_cancels_a_pole(jacobian, fun, x, true):
+def test_a_zero_derivative_cancels_the_pole_of_a_square_root(jacobian, fun, x, true):
     fun = jaxops.forward_mode(fun) if jacobian is jax.jacfwd else fun
     close(jax.jit(jacobian(guard(fun)))(x), true)
 
@@ -224,6 +227,15 @@ def test_the_padded_output_of_a_solver():
         return jnp.where(jnp.isfinite(y.ts), rate * y.ys, 0).sum()  # r·(1 - r/2) + r·(1 - r/2)²
 
     close(jax.jit(jax.grad(guard(loss)))(1.0), -0.25)
+
+
+@pytest.mark.full
+def test_a_norm_at_zero_inside_a_solver():
+    def loss(start):  # with quadratic drag, a small speed stays as it is
+        term = diffrax.ODETerm(lambda t, y, _: -y * norm(y))
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.5, start).ys.sum()
+
+    close(jax.jit(jax.grad(guard(loss)))(ZERO), [1, 1])
 
 
 def test_masked_pixels_of_a_convolution():

@@ -173,7 +173,7 @@ class Interpreter:
         kind = Kind.SINGULAR if self.mode == Mode.RULE else as_slope(eqn, place, x.kind)
         pole = jnp.isinf(value) if kind == Kind.UNBOUNDED else kind > Kind.UNBOUNDED
         if kind == Kind.ROOT_POLE and self.mode == Mode.FORWARD:
-            pole = operands[1 - place].pole
+            pole = uncertain if (uncertain := operands[1 - place].pole) is not None else False
         is_flat = is_reverse and not is_divisor and kind in (Kind.EXPONENTIAL, Kind.UNBOUNDED)
         factor = Factor(value, kind, True, pole, is_flat, is_divisor)
         return factor._replace(live=~factor.zero()) if kind <= Kind.FIXED else factor

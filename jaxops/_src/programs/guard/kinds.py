@@ -35,16 +35,28 @@ class Kind(IntEnum):
     """The exponential of a singular value. Its infinities are poles, and its NaNs are not."""
     ROOT_POLE = 6
     """A partial derivative that divides by a square root, and has no other pole."""
-    SINGULAR = 7
+    SINGULAR_ROOT = 7
+    """The square root of a singular value, such as one that a `checkpoint` computes again."""
+    SINGULAR = 8
     """A partial derivative that can have a pole: it is not finite, although the operands are."""
-    DERIVATIVE = 8
+    DERIVATIVE = 9
     """A tangent or a cotangent that has been multiplied by nothing with a pole."""
-    PAST_POLE = 9
+    PAST_POLE = 10
     """A tangent or a cotangent that has."""
-    PAST_ROOT = 10
+    PAST_ROOT = 11
     """One that has passed the pole of a square root."""
-    STEEP = 11
+    STEEP = 12
     """One that has just passed that pole. In a norm, its next differentiated factor is the 0."""
+
+
+_ROOTS = (Kind.ROOT, Kind.SINGULAR_ROOT)
+
+
+def _joined(kinds: Sequence[Kind]) -> Kind:
+    """The kind of an array that may be of any of these."""
+    top = max(kinds)
+    is_mixed = top == Kind.SINGULAR_ROOT and any(Kind.MOVING <= kind < top for kind in kinds)
+    return Kind.SINGULAR if is_mixed else top
 
 
 class Flow(NamedTuple):
@@ -101,7 +113,7 @@ def as_slope(eqn: Any, place: int, kind: Kind) -> Kind:
     """The kind of the factor that an operand of a product stands for: a divisor's reciprocal."""
     if place in primitives.PRODUCTS[eqn.primitive.name] or kind == Kind.EXPONENTIAL:
         return kind
-    if kind == Kind.ROOT and eqn.primitive.name == "div":
+    if kind in _ROOTS and eqn.primitive.name == "div":
         return Kind.ROOT_POLE
     return Kind.FIXED if kind <= Kind.FIXED else Kind.SINGULAR
 
@@ -120,23 +132,25 @@ def _of_product(eqn: Any, kinds: Sequence[Kind]) -> Kind:
 
 def _of_moving(eqn: Any, kinds: Sequence[Kind], is_value: bool) -> Kind:
     """The kind of a float that is computed from at least one that is differentiated."""
-    name, top = eqn.primitive.name, max(kinds)
+    name, top = eqn.primitive.name, _joined(kinds)
     if name in primitives.STEPS:
         return Kind.FIXED
     if name in ("exp", "exp2"):
         return Kind.EXPONENTIAL if is_value or top <= Kind.MOVING else Kind.UNBOUNDED
-    if name in ("logistic", "sqrt") and (is_value or top <= Kind.MOVING):
-        return Kind.ROOT if name == "sqrt" else Kind.EXPONENTIAL
+    if name == "sqrt":
+        return Kind.ROOT if is_value or top <= Kind.MOVING else Kind.SINGULAR_ROOT
+    if name == "logistic" and (is_value or top <= Kind.MOVING):
+        return Kind.EXPONENTIAL
     is_moved = name in primitives.MOVES
     if top == Kind.EXPONENTIAL:
         combines = name in ("add", "div", "dot_general", "mul") and min(kinds) == top
         if is_moved or combines or name in ("abs", "reduce_sum", "select_n"):
             return top
-    if top == Kind.ROOT and (is_moved or (name == "mul" and min(kinds) <= Kind.FIXED)):
+    if top in _ROOTS and (is_moved or (name == "mul" and min(kinds) <= Kind.FIXED)):
         return top
     if is_value:  # if it is not finite, then the equations that read it have such an operand
         return Kind.SINGULAR if name == "erf_inv" else Kind.MOVING  # whose derivative is `exp(y²)`
-    if name == "rsqrt" and top <= Kind.MOVING:
+    if name == "rsqrt":
         return Kind.ROOT_POLE
     if name in ("mul", "div"):
         low, high = sorted(as_slope(eqn, i, kind) for i, kind in enumerate(kinds))
@@ -207,7 +221,9 @@ class Analysis:
             slice(sub.carried.start, sub.carried.stop),
         )
         while True:
-            after = list(map(max, found[carry], self.flow(sub.jaxpr, found).outputs))
+            after = list(
+                map(_joined, zip(found[carry], self.flow(sub.jaxpr, found).outputs, strict=False))
+            )
             if after == found[carry]:
                 return found
             found[carry] = after
@@ -238,4 +254,4 @@ class Analysis:
                 inputs = self.inputs(sub, given)
                 outputs = self.flow(sub.jaxpr, inputs).outputs
                 found.append([*(inputs[i] for i in sub.carried), *outputs[len(sub.carried) :]])
-        return list(map(max, zip(*found, strict=True)))
+        return list(map(_joined, zip(*found, strict=True)))

@@ -6,6 +6,7 @@ answer is computed beside the function, so it is an array unless it is known whi
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -75,7 +76,7 @@ def answer(question: Question, x: Variable, depth: int = 0) -> Any:
     """The answer for a variable, which is computed once."""
     if question not in x.answers:
         seen = x if depth < _DEPTH else Variable(x.value, x.kind)
-        x.answers[question] = question(seen, lambda *asked: answer(*asked, depth + 1))
+        x.answers[question] = question(seen, partial(answer, depth=depth + 1))
     return x.answers[question]
 
 

@@ -5,7 +5,7 @@ so they are written into the derivative here:
 
 | the function has | its derivative gets |
 |---|---|
-| `where(x == 0, a, b)`, where `x` has a derivative | a path through `b`, which is then not left out |
+| `where(x == 0, a, b)`, and the derivative of `x` is not 0 | a path through `b` |
 | a pole, or a custom rule, at an operand that stays 0 or infinite | a constant zero factor |
 | a `custom_jvp` that is infinite at a finite operand | a pole there |
 | `x ** 0.5` | the derivative of `sqrt(x)` |
@@ -161,7 +161,7 @@ def _simplified(y: Variable) -> Any | None:
     """
     if y.name == "pow" and y.is_square_root:
         return jnp.sqrt(y.operands[0].value)
-    exponents = [x.operands[0].value if x.name == "exp" else None for x in y.operands]
+    exponents: list[Any] = [x.operands[0].value if x.name == "exp" else None for x in y.operands]
     if y.name == "log" and exponents[0] is not None:
         form = exponents[0]
     elif y.name == "pow" and exponents[0] is not None:
@@ -242,8 +242,8 @@ class _Preparation:
         if (is_a_call or has_own_rule(eqn)) and not has_side_effects(eqn):
             inside = functools.cache(lambda: self._opened(eqn, operands))
         if eqn.primitive.name == "jit" or not is_inlined(eqn):
-            results = enumerate(self._control_flow(eqn, operands, kinds))
-            return [replace(y, place=i, inside=inside) for i, y in results]
+            made = self._control_flow(eqn, operands, kinds)
+            return [replace(y, place=i, inside=inside) for i, y in enumerate(made)]
         values = [x.value for x in operands]
         for i, mask in _constant_entries(eqn, operands).items() if is_differentiated else ():
             if mask is not False:

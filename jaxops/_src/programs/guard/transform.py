@@ -58,9 +58,11 @@ def _enclose_marked(fun: Callable[[], _Result]) -> _Result:
 def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """`fun`, whose derivatives have no NaN where the right number is known, in any JAX code.
 
-    An entry that is left out, by a `where`, an index, padding or a fixed zero factor, contributes
-    nothing. A zero slope cancels the infinite slope of a later step, so a norm at zero gets the
-    gradient 0. Any other zero times infinity has no known value, and stays NaN.
+    An entry that is left out, by a `where`, an index, padding or a constant zero factor,
+    contributes nothing. A zero derivative cancels the pole of a square root, so a norm at zero gets
+    the gradient 0. Where an operand is infinite already, any zero cancels. Any other zero times
+    infinity has no known value, and stays NaN. So does the other branch of `where(x == 0, ...)`,
+    unless the derivative of `x` is 0 too.
 
     The value stays the same, and so does a gradient that was finite. If the loss is not finite,
     nothing is cancelled.
@@ -73,7 +75,8 @@ def guard(fun: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
     Args:
         fun: A function that `jax.jit` could trace, and that uses no `jax.Ref`. Arguments and
             results that are no arrays stay as they are. It may close over arrays, and take Flax and
-            Equinox models. What it updates in an NNX model among its arguments is updated for you.
+            Equinox models. What it changes in an NNX model among its arguments is kept, as by
+            `nnx.jit`.
 
     See also:
         `debug.find_nan`, `rules.define`
