@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 
 import jax
@@ -28,15 +29,32 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="like --full, with the cases that `by_default` leaves out",
+    )
+
+
+def _runs_by_default(item):
+    def accepts(keep):
+        return keep(*(item.callspec.params[name] for name in inspect.signature(keep).parameters))
+
+    return all(accepts(mark.kwargs["keep"]) for mark in item.iter_markers("by_default"))
 
 
 def pytest_collection_modifyitems(config, items):
-    """A bare run takes the quick tier. Tests that are asked for by a path, `-k` or `-m` all run."""
+    """A bare run takes the quick tier. A path, `-k` or `-m` selects from the full tier."""
     asked = config.option
-    if asked.full or asked.keyword or asked.markexpr or asked.file_or_dir:
+    if asked.exhaustive:
         return
-    config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
-    items[:] = [x for x in items if not x.get_closest_marker("full")]
+    full = asked.full or asked.keyword or asked.markexpr or asked.file_or_dir
+    chosen, others = [], []
+    for item in items:
+        in_tier = full or not item.get_closest_marker("full")
+        (chosen if in_tier and _runs_by_default(item) else others).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
 
 
 @pytest.fixture

@@ -125,6 +125,49 @@ def for_each(condition=lambda op: True):
     return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)
 
 
+def by_default(keep):
+    """Only `--exhaustive` runs the cases that `keep` rejects. It takes parameters by name."""
+    return pytest.mark.by_default(keep=keep)
+
+
+def for_each_frame(condition=lambda op: True):
+    """`for_each`, for a check of the frame. Only `--exhaustive` runs the rows that do not lead."""
+    return lambda test: by_default(lambda op: op.leads)(for_each(condition)(test))
+
+
+def for_each_group(condition=lambda op: True):
+    """Runs a test on `ops`, a dozen rows for `in_one_program`. A row with loops stands alone."""
+    rows = list(filter(condition, OPS))
+    small = [op for op in rows if not op.has_loops]
+    groups = [small[i : i + 12] for i in range(0, len(small), 12)]
+    groups += [[op] for op in rows if op.has_loops]
+    return pytest.mark.parametrize("ops", groups, ids=lambda ops: ",".join(op.id for op in ops))
+
+
+@contextlib.contextmanager
+def naming(op):
+    """Adds the row to the message of any failure."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in the row `{op.id}`")
+        raise
+
+
+def in_one_program(fun, ops, inputs=lambda op: op.inputs()):
+    """`{op: fun(op, inputs(op))}`. Compiling small rows together saves a third of their time."""
+
+    @jax.jit
+    def all_rows(given):
+        results = []
+        for op, args in zip(ops, given, strict=True):
+            with naming(op):
+                results.append(fun(op, args))
+        return results
+
+    return dict(zip(ops, all_rows([inputs(op) for op in ops]), strict=True))
+
+
 def run_page(page):
     """The names that a page's blocks share. A `print(...)  # text` must print that text."""
     names = {}

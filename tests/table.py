@@ -62,6 +62,24 @@ class Op:
     def id(self):
         return f"{self.name}-{self.variant}" if self.variant else self.name
 
+    @property
+    def leads(self):
+        """Whether this row takes the checks of its frame for all the rows that share it."""
+        return self.id in FRAMES.values()
+
+    @property
+    def elementwise(self):
+        return self.out == "bf" and self.guarded and self.name not in ("normalize", "embed")
+
+    @property
+    def chunked(self):
+        return "chunk_size" in self.options
+
+    @property
+    def has_loops(self):
+        """Such a row takes ten times as long to compile as an elementwise one."""
+        return self.chunked or self.name == "cdist"
+
     @functools.cached_property
     def step(self):
         """`(args, g=1) -> (y, gradients)`, jitted once for all tests. See `with_gradients`."""
@@ -503,6 +521,25 @@ OPS = [
              variant="mean"),
 ]
 # fmt: on
+
+#: A frame is code that wraps the rules of many ops, and fits them to JAX's transforms. Each is
+#: tested through one row, which has as many kinds of argument as the frame can take.
+FRAMES = {
+    "elementwise ops": "swiglu",
+    "elementwise losses": "sigmoid_binary_cross_entropy",
+    "norms and distances": "l2_distance",
+    "other rules over axes": "logsumexp-weights",
+    "normalisation layers": "batch_norm",
+    "losses over classes": "softmax_cross_entropy-options",
+    "rules around a user's function": "matrix_function",
+    "distances of all pairs": "cdist-sqeuclidean",
+    "lookups": "embed",
+    "rules on pytrees": "clip_by_global_norm",
+    "chunked losses of each token": "linear_cross_entropy-per_token",
+    "chunked losses that reduce": "linear_cross_entropy-mean",
+    "chunked losses around a user's function": "linear_loss-per_token",
+    "contrastive losses": "sigmoid_contrastive_loss-per_pair",
+}
 
 
 def _in_bfloat16(row_id, variant, features="f", frozen=()):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, for_each, pull, run
+from tests.helpers import close, equal, for_each, for_each_group, in_one_program, naming, pull, run
 from tests.table import shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -35,30 +35,27 @@ def test_lists_and_python_scalars(op):
 
 
 @pytest.mark.full
-@for_each()
-def test_integers_and_booleans_count_as_floats(op):
-    args = op.inputs()
-    ones = args[op.data] > 0
-
-    @jax.jit
-    def with_each_dtype(args, ones):
-        dtypes = (np.float32, np.int32, np.uint8, bool)
+@for_each_group()
+def test_integers_and_booleans_count_as_floats(ops):
+    def with_each_dtype(op, args):
+        ones, dtypes = args[op.data] > 0, (np.float32, np.int32, np.uint8, bool)
         return [op({**args, op.data: ones.astype(dtype)}) for dtype in dtypes]
 
-    expected, *others = with_each_dtype(args, ones)
-    for y in others:
-        assert y.dtype == np.float32
-        close(y, expected)
+    for op, (expected, *others) in in_one_program(with_each_dtype, ops).items():
+        with naming(op):
+            for y in others:
+                assert y.dtype == np.float32
+                close(y, expected)
 
 
 @pytest.mark.full
-@for_each()
-def test_an_empty_batch(op):
-    args = op.inputs(b=0)
-    y, grads = run(op, args)
-    assert y.shape == shape(op.out, b=0)
-    if op.id != "fold_batch_norm-bias":
-        equal((y, grads), (np.zeros(y.shape), jax.tree.map(np.zeros_like, args)))
+@for_each_group()
+def test_an_empty_batch(ops):
+    for op, (y, grads) in in_one_program(pull, ops, lambda op: op.inputs(b=0)).items():
+        with naming(op):
+            assert y.shape == shape(op.out, b=0)
+            if op.id != "fold_batch_norm-bias":
+                equal((y, grads), (np.zeros(y.shape), jax.tree.map(np.zeros_like, op.inputs(b=0))))
 
 
 @for_each(lambda op: op.mask == "bf" and op.out == "b")
@@ -167,15 +164,16 @@ class Boxed:
 
 
 @pytest.mark.full
-@for_each()
-def test_what_holds_a_jax_array_works_like_it(op):
-    @jax.jit
-    def boxed(args):
+@for_each_group()
+def test_what_holds_a_jax_array_works_like_it(ops):
+    def boxed(op, args):
         extras = {"where": jnp.array(True)} if op.mask else {}
         extras |= {"labels": jnp.arange(8) * 3 % 4} if op.labels else {}
         return op({k: Boxed(x) for k, x in (args | extras).items()})
 
-    close(boxed(op.inputs()), op.expected[0])
+    for op, y in in_one_program(boxed, ops).items():
+        with naming(op):
+            close(y, op.expected[0])
 
 
 @for_each(lambda op: len(op.args) > 1)

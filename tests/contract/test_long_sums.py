@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import close, f64
+from tests.helpers import by_default, f64
 from tests.table import OPS, shape
 
 pytestmark = pytest.mark.full
@@ -16,19 +16,25 @@ def _long_axes():
     for op in OPS:
         for axis in sorted({*"".join(map(op.axes, op.args))}):
             # Only an axis that the result or a gradient sums over.
-            if any(axis not in axes for axes in (op.out, *map(op.axes, op.args))) or op.mask:
+            within_rows = axis == "f" and op.mask and not op.elementwise
+            if within_rows or any(axis not in axes for axes in (op.out, *map(op.axes, op.args))):
                 yield pytest.param(op, axis, id=f"{op.id}-{axis}")
+
+
+def _has_sums_of_its_own(op, axis):
+    """A frame sums the gradients of an elementwise op, and the features of a chunked loss."""
+    return op.leads or not (op.elementwise or (op.chunked and axis in "fm"))
 
 
 def _check(op, axis, length):
     sizes, rng = {**SHORT, axis: length}, np.random.default_rng(0)
     args = op.inputs(**sizes)
     args[op.data] += np.float32(rng.uniform(0, 1 / 128, args[op.data].shape))  # off the grid
-    if "chunk_size" in op.options:  # logits of an ordinary size
+    if op.chunked:  # logits of an ordinary size
         for name in {"kernel", "teacher_kernel", "b"} & {*args}:
             args[name] /= args[name].shape[name == "b"] ** 0.5
     g = np.float32(rng.normal(0.3, 0.001, shape(op.out, **sizes)))
-    options = {"chunk_size": None} if "chunk_size" in op.options else {}
+    options = {"chunk_size": None} if op.chunked else {}
 
     def both(fun, args, g):
         y, vjp = jax.vjp(fun, args)
@@ -39,13 +45,18 @@ def _check(op, axis, length):
         exact = jax.jit(lambda *args: both(op.stock, *args))(*jax.tree.map(f64, (args, g)))
         exact = jax.tree.map(np.asarray, exact)
     for name, right in exact.items():
-        close({name: found[name]}, {name: right}, 0, 1e-3 * np.abs(right).max())
+        assert found[name].shape == right.shape, name
+        # `close` would take longer than the op on arrays of this size. A NaN fails here too.
+        assert (
+            np.abs(np.asarray(found[name]) - right).max() <= 1e-3 * np.abs(right).max() < np.inf
+        ), name
 
 
 @pytest.mark.parametrize(("op", "axis"), list(_long_axes()))
+@by_default(_has_sums_of_its_own)
 def test_each_long_axis(op, axis):
     # Axes that only a matrix product or a loop sums over are as long as they come in practice.
-    length = 200_000 if op.name == "cdist" or "chunk_size" in op.options else 2_000_000
+    length = 200_000 if op.has_loops else 2_000_000
     _check(op, axis, 6000 if "contrastive" in op.name and axis == "b" else length)
 
 

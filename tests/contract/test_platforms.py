@@ -10,7 +10,7 @@ import pytest
 
 import jaxops
 from tests.contract import test_values
-from tests.helpers import close, for_each, pull
+from tests.helpers import by_default, close, for_each, for_each_group, pull
 from tests.table import ACCELERATOR_ROWS, OPS
 
 CPU_TUNING = ("optimization_barrier", "e8m23", "0.0013926")  # reread, seal, and a term of the exp
@@ -78,7 +78,11 @@ class TestPlainForms:
     def test_values_and_gradients(self, op):
         close(op.step(op.inputs()), op.expected, 1e-4, 2e-5)
 
-    test_half_precision = staticmethod(test_values.test_half_precision_is_rounded_once)
+    @for_each_group()
+    @by_default(lambda half: half == jnp.bfloat16)
+    def test_half_precision(self, ops, half):
+        test_values.test_half_precision_is_rounded_once(ops, half)
+
     test_no_nan = staticmethod(test_values.test_finite_input_gives_no_nan)
     test_masks = staticmethod(test_values.test_masked_entries_might_as_well_be_absent)
     test_zero_cotangents = staticmethod(test_values.test_a_zero_cotangent_gives_a_zero_gradient)

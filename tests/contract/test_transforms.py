@@ -11,7 +11,17 @@ from jax import export
 import jaxops
 from jaxops._src.checking.rule_checks import CHECKS
 from jaxops.testing import check_rule
-from tests.helpers import close, for_each, pull, run
+from tests.helpers import (
+    by_default,
+    close,
+    for_each,
+    for_each_frame,
+    for_each_group,
+    in_one_program,
+    naming,
+    pull,
+    run,
+)
 from tests.table import OPS, SIZES, cotangent, shape
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
@@ -35,8 +45,8 @@ def _mappings():
         names = tuple(_lanes(op))
         if len(names) <= 2 and names == tuple(op.args):
             continue  # `check_rule` maps these
-        for mapped in dict.fromkeys([*((name,) for name in names), names]):
-            label = mapped[0] if len(mapped) == 1 else "all"
+        labels = {names: "all", names[1:]: "others"} | {(name,): name for name in names}
+        for mapped, label in labels.items():
             yield pytest.param(op, mapped, id=f"{op.id}-{label}")
 
 
@@ -49,7 +59,9 @@ _one_lane = jax.jit(_with_gradients, static_argnums=(0, 1))  # compiled once for
 
 
 @pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
+@by_default(lambda op, mapped: op.leads or mapped == tuple(_lanes(op))[1:])
 def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
+    """Every row maps all its arguments but the data here, and the data alone in `test_meshes`."""
     lanes = _lanes(op)
     given = {k: x if k in mapped else x[0] for k, x in lanes.items() if k in (*op.args, *mapped)}
     in_axes = {k: 0 if k in mapped else None for k in given}
@@ -66,7 +78,7 @@ def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
     close(found, ((y, grads), (y, summed)), *LOOSE)
 
 
-@for_each()
+@for_each_frame()
 def test_scan_and_checkpoint(op):
     def looped(args):
         step = jax.checkpoint(lambda carry, _: (carry, op(carry)))
@@ -92,26 +104,29 @@ def _check(op, *checks):
 
 @for_each()
 def test_second_derivatives_match_finite_differences(op, x64):
-    _check(op, "linearity", "second_derivative")
+    _check(op, "second_derivative")
 
 
-@for_each(lambda op: len(op.args) <= 2 and not op.mask and not op.labels)
+@for_each_frame(lambda op: len(op.args) <= 2 and not op.mask and not op.labels)
 def test_vmap_of_ops_without_selectors(op):
     _check(op, "vmap")
 
 
-@for_each()
-def test_hessian_needs_no_context(op):
-    args = op.inputs()
+@for_each_group()
+@by_default(lambda ops: any(op.leads or not op.has_loops for op in ops))
+def test_hessian_needs_no_context(ops):
+    """In float32, where some ops have other formulas than in float64."""
 
-    def hessian(fun):
-        return jax.jit(jax.hessian(lambda x: _scalar(fun)({**args, op.data: x})))(args[op.data])
+    def hessians(op, args):
+        losses = _scalar(op), _scalar(op.stock)
+        return [jax.hessian(lambda x, f=f: f({**args, op.data: x}))(args[op.data]) for f in losses]
 
-    expected = hessian(op.stock)
-    close(hessian(op), expected, 1e-3, 1e-4 * np.abs(expected).max())
+    for op, (found, expected) in in_one_program(hessians, ops).items():
+        with naming(op):
+            close(found, expected, 1e-3, 1e-4 * np.abs(expected).max())
 
 
-@for_each()
+@for_each_frame()
 def test_forward_mode_agrees_with_the_reference(op):
     args, direction = op.inputs(), op.inputs(seed=1)
 
@@ -131,17 +146,25 @@ def test_forward_mode_agrees_with_the_reference(op):
 
 @for_each(lambda op: op.has_rule)
 def test_forward_mode_needs_its_context(op):
+    def tangent(args):
+        return jax.jvp(op, (args,), (args,))[1]
+
     with pytest.raises(TypeError, match="custom_vjp"):
-        jax.jit(lambda args: jax.jvp(op, (args,), (args,))).lower(op.inputs())
+        jax.jit(tangent).lower(op.inputs())
+    assert jax.eval_shape(jaxops.forward_mode(tangent), op.inputs()).shape == shape(op.out)
 
 
-@for_each()
-def test_export_with_a_symbolic_batch(op):
+@for_each_group()
+def test_export_with_a_symbolic_batch(ops):
     sizes = {**SIZES, "b": export.symbolic_shape("b")[0]}
-    specs = {
-        name: jax.ShapeDtypeStruct([sizes[axis] for axis in op.axes(name)], np.float32)
-        for name in op.args
-    }
-    step = jax.jit(lambda args: pull(op, args))
-    exported = export.export(step, platforms=("cpu", "cuda", "tpu"))(specs)
-    close(exported.call(op.inputs()), op.expected, *LOOSE)
+
+    def specs(op):
+        return {k: jax.ShapeDtypeStruct(shape(op.axes(k), **sizes), np.float32) for k in op.args}
+
+    def exported(op, args):
+        step = jax.jit(partial(pull, op))
+        return export.export(step, platforms=("cpu", "cuda", "tpu"))(specs(op)).call(args)
+
+    for op, found in in_one_program(exported, ops).items():
+        with naming(op):
+            close(found, op.expected, *LOOSE)

@@ -9,14 +9,31 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, f64, for_each, inf, nan, pull, run, temporaries
-from tests.table import NOT_DIFFERENTIABLE, OPS, SIZES, shape, with_gradients
+from tests.helpers import (
+    close,
+    equal,
+    f64,
+    for_each,
+    for_each_group,
+    in_one_program,
+    inf,
+    naming,
+    nan,
+    pull,
+    run,
+    temporaries,
+)
+from tests.table import FRAMES, NOT_DIFFERENTIABLE, OPS, SIZES, shape, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
 def test_every_export_has_a_row():
     assert {op.name for op in OPS} | NOT_DIFFERENTIABLE == set(jaxops.__all__)
+
+
+def test_every_frame_has_its_row():
+    assert {op.id for op in OPS if op.leads} == set(FRAMES.values())
 
 
 @for_each()
@@ -42,13 +59,27 @@ def test_float64_matches_the_reference(op, x64):
 
 @pytest.mark.full
 @for_each()
-def test_half_precision_is_rounded_once(op, half):
-    y, grads = run(op, op.inputs(half))
-    assert y.dtype == (np.float32 if op.wide else half)
-    assert {g.dtype for g in grads.values()} == {np.dtype(half)}
+def test_the_gradient_is_linear_in_the_cotangent(op, x64, rng):
+    def gradients(g):
+        return jax.tree.map(f64, op.step(op.inputs(np.float64), g)[1])
+
+    g, h = (rng.integers(-16, 16, (2, *shape(op.out))) + 0.5) / 8  # float32 holds each mixture
+    of_g, of_h = gradients(g), gradients(h)
+    for a, b in ((-3, 1), (2.0**20, 0), (0, 2.0**-20)):
+        expected = {name: a * of_g[name] + b * of_h[name] for name in op.args}
+        close(gradients(a * g + b * h), expected, 1e-10, 1e-12 * max(abs(a), b))
+
+
+@pytest.mark.full
+@for_each_group()
+def test_half_precision_is_rounded_once(ops, half):
     rounding = float(jnp.finfo(half).eps) / 2 + 1e-5
-    close(y, op.expected[0], 2e-5 if op.wide else rounding, 1e-5)
-    close(grads, op.expected[1], rounding, 2e-5)
+    for op, (y, grads) in in_one_program(pull, ops, lambda op: op.inputs(half)).items():
+        with naming(op):
+            assert y.dtype == (np.float32 if op.wide else half)
+            assert {g.dtype for g in grads.values()} == {np.dtype(half)}
+            close(y, op.expected[0], 2e-5 if op.wide else rounding, 1e-5)
+            close(grads, op.expected[1], rounding, 2e-5)
 
 
 @for_each(lambda op: not op.wide)
@@ -207,7 +238,7 @@ def test_the_backward_keeps_only_inputs_output_and_row_statistics(op):
 
 
 @pytest.mark.full
-@for_each(lambda op: op.out == "bf" and op.guarded and op.name not in ("normalize", "embed"))
+@for_each(lambda op: op.elementwise)
 def test_a_sum_after_an_elementwise_op_takes_no_copy_of_each_step(op):
     args = op.inputs(b=1024, f=1024)
 
