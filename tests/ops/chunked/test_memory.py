@@ -25,8 +25,12 @@ MEAN = partial(linear_cross_entropy, reduction="mean")
 
 
 def _settings(*settings):
-    """Under `vmap`, the oldest JAX has failures that are expected."""
+    """Under `vmap`, the oldest JAX has a bound of its own."""
     return [pytest.param(x, marks=[pytest.mark.oldest] * (x is under_vmap)) for x in settings]
+
+
+def _on_an_old_cpu():
+    return on_cpu() and jax.__version_info__ < (0, 11)
 
 
 def _bytes(case, setting, sizes):
@@ -35,11 +39,7 @@ def _bytes(case, setting, sizes):
 
 @pytest.mark.parametrize("case", BUILT_IN, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", _settings(*SETTINGS.values()))
-def test_never_more_memory_than_stock(case, setting, request):
-    old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
-    if setting is under_vmap and case.op == "linear_cross_entropy" and old_cpu:
-        reason = "XLA makes the cotangent twice, once transposed: 1.5 times stock's memory"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_never_more_memory_than_stock(case, setting):
     sizes = Sizes(16_384, 128, 0) if "contrastive" in case.op else Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
     # Under `vmap` all logits are taken at once. That keeps a copy of the hidden states without
@@ -47,20 +47,20 @@ def test_never_more_memory_than_stock(case, setting, request):
     extra = 4 * sizes.tokens * (sizes.features + 32) if setting is under_vmap else 0
     if setting is under_vmap and "distillation" in case.op and not on_cpu():
         extra += stock  # XLA:GPU holds both sets of logits, and two cotangents
+    if setting is under_vmap and case.op == "linear_cross_entropy" and _on_an_old_cpu():
+        extra += stock / 2  # XLA makes the cotangent twice, once transposed
     assert ours <= stock + extra + workspace()
 
 
 @pytest.mark.parametrize("case", OF_ROWS, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", _settings(plainly, under_vmap, with_saved_dots))
-def test_linear_loss_takes_no_more_memory_than_stock(case, setting, request):
+def test_linear_loss_takes_no_more_memory_than_stock(case, setting):
     """It cannot walk over classes, so it gains nothing where those are split or tokens are few."""
-    old_cpu = on_cpu() and jax.__version_info__ < (0, 11)
-    if setting is under_vmap and case.inputs is with_top_k and old_cpu:
-        reason = "all logits are taken at once, at 1.5 times stock's memory"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     sizes = Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)
     extra = 4 * sizes.tokens * (sizes.features + 32) if setting is under_vmap else 0
+    if setting is under_vmap and case.inputs is with_top_k and _on_an_old_cpu():
+        extra += stock / 2  # all logits are taken at once
     assert ours <= stock + extra + workspace()
 
 
