@@ -120,14 +120,14 @@ def recorded(system):
     return json.loads((Path(__file__).parent / "data" / f"{system}.json").read_text())
 
 
-def for_each(condition=lambda op: True):
-    """Runs a test on each row that meets the condition."""
-    return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)
-
-
 def by_default(keep):
     """Only `--exhaustive` runs the cases that `keep` rejects. It takes parameters by name."""
     return pytest.mark.by_default(keep=keep)
+
+
+def for_each(condition=lambda op: True):
+    """Runs a test on each row that meets the condition."""
+    return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)
 
 
 def for_each_frame(condition=lambda op: True):
@@ -135,13 +135,17 @@ def for_each_frame(condition=lambda op: True):
     return lambda test: by_default(lambda op: op.leads)(for_each(condition)(test))
 
 
-def for_each_group(condition=lambda op: True):
-    """Runs a test on `ops`, a dozen rows for `in_one_program`. A row with loops stands alone."""
-    rows = list(filter(condition, OPS))
-    small = [op for op in rows if not op.has_loops]
-    groups = [small[i : i + 12] for i in range(0, len(small), 12)]
-    groups += [[op] for op in rows if op.has_loops]
-    return pytest.mark.parametrize("ops", groups, ids=lambda ops: ",".join(op.id for op in ops))
+def for_each_group(*, default=lambda op: True):
+    """Runs a test on `ops`, up to a dozen rows for `in_one_program`. A row with loops stands alone.
+
+    Only `--exhaustive` runs the rows that `default` rejects.
+    """
+    groups = [[op] for op in OPS if op.has_loops]
+    for kept in (True, False):
+        small = [op for op in OPS if not op.has_loops and bool(default(op)) == kept]
+        groups += [small[i : i + 12] for i in range(0, len(small), 12)]
+    each = pytest.mark.parametrize("ops", groups, ids=lambda ops: ",".join(op.id for op in ops))
+    return lambda test: by_default(lambda ops: default(ops[0]))(each(test))
 
 
 @contextlib.contextmanager
@@ -155,7 +159,7 @@ def naming(op):
 
 
 def in_one_program(fun, ops, inputs=lambda op: op.inputs()):
-    """`{op: fun(op, inputs(op))}`. Compiling small rows together saves a third of their time."""
+    """`{op: fun(op, inputs(op))}`. One program is quicker to compile than many small ones."""
 
     @jax.jit
     def all_rows(given):

@@ -76,6 +76,11 @@ class Op:
         return "chunk_size" in self.options
 
     @property
+    def follows(self):
+        """Whether the row adds only mathematics to a frame, which handles its shapes and meshes."""
+        return (self.elementwise or self.chunked) and not self.leads
+
+    @property
     def has_loops(self):
         """Such a row takes ten times as long to compile as an elementwise one."""
         return self.chunked or self.name == "cdist"

@@ -9,8 +9,18 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import close, equal, for_each, for_each_group, in_one_program, naming, pull, run
-from tests.table import shape
+from tests.helpers import (
+    by_default,
+    close,
+    equal,
+    for_each,
+    for_each_group,
+    in_one_program,
+    naming,
+    pull,
+    run,
+)
+from tests.table import OPS, shape
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -21,12 +31,18 @@ def _takes(name):
     return lambda op: name in inspect.signature(getattr(jaxops, op.name)).parameters
 
 
+def _checks_its_own_arguments(op):
+    """Of the rows with loops, one for each op."""
+    return not op.has_loops or op is next(other for other in OPS if other.name == op.name)
+
+
 def _refuses(op, name, error=(TypeError, ValueError)):
     return pytest.raises(error, match=rf"^{op.name}: .*`{re.escape(name)}(\[0\])?`.* must ")
 
 
 @pytest.mark.full
 @for_each(lambda op: op.name not in PYTREES)
+@by_default(_checks_its_own_arguments)
 def test_lists_and_python_scalars(op):
     y = op({name: x.tolist() for name, x in op.inputs().items()})
     assert isinstance(y, jax.Array)
@@ -35,7 +51,7 @@ def test_lists_and_python_scalars(op):
 
 
 @pytest.mark.full
-@for_each_group()
+@for_each_group(default=_checks_its_own_arguments)
 def test_integers_and_booleans_count_as_floats(ops):
     def with_each_dtype(op, args):
         ones, dtypes = args[op.data] > 0, (np.float32, np.int32, np.uint8, bool)
@@ -83,6 +99,8 @@ def test_strict_promotion_of_dtypes_and_ranks(op, enable_x64):
 @pytest.mark.full
 @for_each()
 @pytest.mark.parametrize("disable_jit", [False, True])
+# Without `jit`, only the frame of a rule hides its steps, and each step is a program to compile.
+@by_default(lambda op, disable_jit: not disable_jit or op.leads or not op.has_rule)
 def test_debug_nans_stays_quiet_at_zero(op, disable_jit):
     args = op.inputs()
     args[op.data][:2] = 0
@@ -98,6 +116,7 @@ def test_debug_nans_stays_quiet_at_zero(op, disable_jit):
 @pytest.mark.full
 @for_each(lambda op: _takes("axis")(op) and op.mask == "bf")
 @pytest.mark.parametrize("kind", [tuple, np.array])
+@by_default(lambda op, kind: kind is tuple or op.leads)
 def test_negative_and_several_axes(op, kind):
     def split_features(args):
         args = {k: x.reshape(*x.shape[:-1], 2, 3) if x.ndim else x for k, x in args.items()}
@@ -164,7 +183,7 @@ class Boxed:
 
 
 @pytest.mark.full
-@for_each_group()
+@for_each_group(default=_checks_its_own_arguments)
 def test_what_holds_a_jax_array_works_like_it(ops):
     def boxed(op, args):
         extras = {"where": jnp.array(True)} if op.mask else {}

@@ -1,7 +1,7 @@
 """Every op gives the values and gradients of one device on several.
 
-Every row runs with its batch and features sharded, and under `vmap`. The other layouts are the work
-of the frames. An op's own code can break them by its types, so every row is traced in them.
+Sharding is mostly the work of the frames, so a row that does not lead one runs in fewer layouts.
+An op's own code can break the others by its types, so every row is traced in them.
 """
 
 from functools import partial
@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.helpers import (
+    by_default,
     close,
     for_each,
     for_each_frame,
@@ -75,14 +76,15 @@ def test_explicit_mesh_with_a_sharded_batch(op):
         assert grads[name].sharding.is_equivalent_to(x.sharding, x.ndim)
 
 
-@for_each_group()
+def _with_sharded_features(op, devices):
+    split = {"v": "model"} if any("v" in op.axes(name) for name in op.args) else {"f": "model"}
+    return _place(op.inputs(), devices, _specs(op, b="data", **split))
+
+
+@for_each_group(default=lambda op: op.leads or not op.elementwise)
 def test_explicit_mesh_with_sharded_features(ops):
     devices = mesh("Explicit", data=2, model=2)
-
-    def placed(op):
-        split = {"v": "model"} if any("v" in op.axes(name) for name in op.args) else {"f": "model"}
-        return _place(op.inputs(), devices, _specs(op, b="data", **split))
-
+    placed = partial(_with_sharded_features, devices=devices)
     with jax.set_mesh(devices):
         found = in_one_program(pull, ops, placed)
     for op, (y, grads) in found.items():
@@ -128,7 +130,7 @@ def _check_vmap(ops, mapped):
             close(found[op], expected[op], *LOOSE)
 
 
-@for_each_group()
+@for_each_group(default=lambda op: not op.follows)
 def test_vmap_of_the_data_over_an_explicit_axis(ops):
     _check_vmap(ops, lambda op: [op.data])
 
@@ -140,6 +142,7 @@ def test_vmap_of_the_whole_batch_over_an_explicit_axis(op):
 
 @for_each_frame()
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@by_default(lambda op, kind: kind == "Explicit" or not op.chunked)  # as `test_on_meshes` has it
 def test_sharded_arrays_need_no_mesh_context(op, kind):
     args = _with_a_sharded_batch(op, mesh(kind, data=2))
     g = np.asarray(cotangent(np.zeros(shape(op.out), np.float32)))
@@ -179,12 +182,15 @@ def test_the_other_rows_trace_in_those_layouts(op):
     for kind in ("Auto", "Explicit"):
         step = jax.value_and_grad(lambda args: op(args).sum())
         assert value(step, _with_a_sharded_batch(op, mesh(kind, data=2))).shape == ()
-    devices = mesh("Explicit", data=2)
+    devices = mesh("Explicit", data=2, model=2)
     with jax.set_mesh(devices):
+        if op.elementwise:
+            args = _with_sharded_features(op, devices)
+            assert value(partial(pull, op), args).shape == shape(op.out)
         if _shared(op):
             args = _with_whole_parameters(op, devices)
             assert value(partial(_pull_with_reduced_operands, op), args).shape == shape(op.out)
-        if len(_batched(op)) > 1:
+        if op.follows or len(_batched(op)) > 1:
             args = _stacked_over_devices(op, _batched(op), devices)
             found = value(partial(_pull_of_vmap, op, _batched(op)), args)
             assert found.shape == (2, *shape(op.out))

@@ -78,7 +78,7 @@ class TestPlainForms:
     def test_values_and_gradients(self, op):
         close(op.step(op.inputs()), op.expected, 1e-4, 2e-5)
 
-    @for_each_group()
+    @for_each_group(default=lambda op: not op.chunked)  # `test_accelerator_forms` has those
     @by_default(lambda half: half == jnp.bfloat16)
     def test_half_precision(self, ops, half):
         test_values.test_half_precision_is_rounded_once(ops, half)

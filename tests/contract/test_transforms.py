@@ -58,10 +58,19 @@ def _with_gradients(op, fun, given, g):
 _one_lane = jax.jit(_with_gradients, static_argnums=(0, 1))  # compiled once for all mappings
 
 
+def _is_mapped_by_default(op, mapped):
+    """One row of each frame maps each argument in turn, and so does one row with loops.
+
+    Most others map all but the data here, and the data alone in `test_meshes`.
+    """
+    if op.id == "linear_cross_entropy-mean" or (op.leads and not op.has_loops):
+        return True
+    return not op.elementwise and mapped == tuple(_lanes(op))[1:]
+
+
 @pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
-@by_default(lambda op, mapped: op.leads or mapped == tuple(_lanes(op))[1:])
+@by_default(_is_mapped_by_default)
 def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
-    """Every row maps all its arguments but the data here, and the data alone in `test_meshes`."""
     lanes = _lanes(op)
     given = {k: x if k in mapped else x[0] for k, x in lanes.items() if k in (*op.args, *mapped)}
     in_axes = {k: 0 if k in mapped else None for k in given}
@@ -112,8 +121,7 @@ def test_vmap_of_ops_without_selectors(op):
     _check(op, "vmap")
 
 
-@for_each_group()
-@by_default(lambda ops: any(op.leads or not op.has_loops for op in ops))
+@for_each_group(default=lambda op: op.id == "linear_cross_entropy-mean" or not op.has_loops)
 def test_hessian_needs_no_context(ops):
     """In float32, where some ops have other formulas than in float64."""
 
@@ -154,16 +162,22 @@ def test_forward_mode_needs_its_context(op):
     assert jax.eval_shape(jaxops.forward_mode(tangent), op.inputs()).shape == shape(op.out)
 
 
-@for_each_group()
+def _of_any_batch(op):
+    (b,) = export.symbolic_shape("b")
+    return {k: jax.ShapeDtypeStruct(shape(op.axes(k), b=b), np.float32) for k in op.args}
+
+
+@for_each(lambda op: op.follows)
+def test_a_symbolic_batch_can_be_traced(op):
+    args = _of_any_batch(op)
+    assert jax.eval_shape(partial(pull, op), args)[1][op.data].shape == args[op.data].shape
+
+
+@for_each_group(default=lambda op: not op.follows)
 def test_export_with_a_symbolic_batch(ops):
-    sizes = {**SIZES, "b": export.symbolic_shape("b")[0]}
-
-    def specs(op):
-        return {k: jax.ShapeDtypeStruct(shape(op.axes(k), **sizes), np.float32) for k in op.args}
-
     def exported(op, args):
         step = jax.jit(partial(pull, op))
-        return export.export(step, platforms=("cpu", "cuda", "tpu"))(specs(op)).call(args)
+        return export.export(step, platforms=("cpu", "cuda", "tpu"))(_of_any_batch(op)).call(args)
 
     for op, found in in_one_program(exported, ops).items():
         with naming(op):

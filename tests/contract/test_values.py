@@ -10,6 +10,7 @@ import pytest
 
 import jaxops
 from tests.helpers import (
+    by_default,
     close,
     equal,
     f64,
@@ -72,6 +73,7 @@ def test_the_gradient_is_linear_in_the_cotangent(op, x64, rng):
 
 @pytest.mark.full
 @for_each_group()
+@by_default(lambda ops, half: half == jnp.bfloat16 or ops[0].leads or not ops[0].has_loops)
 def test_half_precision_is_rounded_once(ops, half):
     rounding = float(jnp.finfo(half).eps) / 2 + 1e-5
     for op, (y, grads) in in_one_program(pull, ops, lambda op: op.inputs(half)).items():

@@ -8,7 +8,18 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxops import sigmoid_contrastive_loss, softmax_contrastive_loss
-from tests.helpers import close, equal, mesh, nan, normal, run, run_in_float64
+from tests.helpers import (
+    by_default,
+    close,
+    equal,
+    f64,
+    mesh,
+    nan,
+    normal,
+    pull,
+    run,
+    run_in_float64,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -27,10 +38,14 @@ FORMS = [(softmax_contrastive_loss, _clip), (partial(sigmoid_contrastive_loss, b
 
 @pytest.mark.full
 @pytest.mark.parametrize(("ours", "stock"), FORMS, ids=["softmax", "sigmoid"])
-@pytest.mark.parametrize(("pairs", "scale"), [(1, 2.0), (11, 0.5), (11, -0.5), (11, 0.0)])
-def test_any_scale_with_chunks_that_overlap(rng, ours, stock, pairs, scale):
-    args = normal(rng, pairs, 3), normal(rng, pairs, 3), np.float32(scale)
-    close(run(partial(ours, chunk_size=4), *args), run_in_float64(stock, *args), 1e-4, 1e-5)
+@pytest.mark.parametrize(("pairs", "scales"), [(1, [2.0]), (11, [0.5, -0.5, 0.0])])
+def test_any_scale_with_chunks_that_overlap(rng, ours, stock, pairs, scales):
+    ours, stock = (jax.jit(partial(pull, fun)) for fun in (partial(ours, chunk_size=4), stock))
+    points = normal(rng, 2, pairs, 3)
+    for scale in np.float32(scales):
+        with jax.enable_x64(True):
+            expected = tuple(map(f64, stock(*f64(points), f64(scale))))
+        close(ours(*points, scale), expected, 1e-4, 1e-5)
 
 
 def test_pairs_that_are_told_apart_keep_their_small_loss():
@@ -70,6 +85,11 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("reduction", "scale"), [("none", 1.5), ("mean", -0.5)])
 @pytest.mark.parametrize("devices", [None, "Auto", "Explicit"])
+@by_default(
+    lambda kind, reduction, devices: (
+        not devices or (kind != "rows" and (devices == "Auto") == (reduction == "mean"))
+    )
+)
 def test_negatives_duplicates_and_padding(rng, kind, reduction, scale, devices):
     a, b, scale = normal(rng, 12, 3), normal(rng, 20, 3), np.float32(scale)
     groups, where = rng.integers(6, size=20), rng.uniform(size=20) < 0.7

@@ -18,7 +18,19 @@ from jaxops._src.ops.chunked.engine import forms, plan
 from jaxops._src.ops.chunked.engine.plan import ACCELERATOR, Call, Form
 from jaxops._src.ops.chunked.likelihood import Likelihood
 from jaxops._src.programs.control_flow import equations
-from tests.helpers import close, equal, f64, inf, mesh, nan, normal, pull, run, run_in_float64
+from tests.helpers import (
+    by_default,
+    close,
+    equal,
+    f64,
+    inf,
+    mesh,
+    nan,
+    normal,
+    pull,
+    run,
+    run_in_float64,
+)
 from tests.table import cotangent, cross_entropy, distillation, head_cross_entropy, token_stats
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -157,6 +169,7 @@ def _assert_accurate(found, exact):
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize("walk", WALKS)
 @pytest.mark.parametrize("precision", [None, "highest"])
+@by_default(lambda precision, walk, devices: not precision or (devices == 4) == ("sum" in walk))
 def test_each_form_is_accurate_under_a_mask(rng, settings, precision, walk, devices):
     tokens, reduction, learns, form = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens * (1 if devices == 1 else 2))
@@ -268,6 +281,7 @@ def test_a_kernel_of_zeros_rounds_every_label_alike(rng, settings, walk):
 @pytest.mark.full
 @pytest.mark.parametrize("walk", ["sum of many", "each of many", "each, frozen"])
 @pytest.mark.parametrize("devices", [1, 4])
+@by_default(lambda walk, devices: devices == 1 or walk == "sum of many")
 def test_smoothing_in_one_pass(rng, settings, walk, devices):
     tokens, reduction, learns, form = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens * (1 if devices == 1 else 2), 190)

@@ -15,6 +15,7 @@ import jaxops
 from benchmarks.hlo_cost import cost
 from jaxops import linear_loss
 from tests.helpers import (
+    by_default,
     close,
     equal,
     inf,
@@ -244,6 +245,9 @@ def test_a_symbolic_number_of_tokens(rng):
 @REDUCTIONS
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("split", [P("data"), P()], ids=["split tokens", "whole tokens"])
+@by_default(  # each pair of settings meets once
+    lambda kind, reduction, split: (kind == "Auto") ^ (reduction == "mean") ^ (split == P())
+)
 def test_on_a_mesh_that_splits_the_classes(batch, kind, reduction, split):
     args, labels, where = batch
     devices, options = mesh(kind, data=2, model=2), {"where": where, "reduction": reduction}

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.chunked import CHUNKED, Sizes, with_top_k
 from benchmarks.memory import SETTINGS, ours_and_stock, plainly, under_vmap, with_saved_dots
 from jaxops import linear_cross_entropy
-from tests.helpers import close, on_cpu, run, temporaries, workspace
+from tests.helpers import by_default, close, on_cpu, run, temporaries, workspace
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
@@ -29,6 +29,12 @@ def _settings(*settings):
     return [pytest.param(x, marks=[pytest.mark.oldest] * (x is under_vmap)) for x in settings]
 
 
+def _is_measured_by_default(case, setting):
+    """All losses take two settings. One that reduces and one that does not take the others."""
+    leads = case.name in ("linear_cross_entropy[mean]", "linear_distillation_loss[kl, per token]")
+    return leads or setting in (plainly, under_vmap)
+
+
 def _on_an_old_cpu():
     return on_cpu() and jax.__version_info__ < (0, 11)
 
@@ -39,6 +45,7 @@ def _bytes(case, setting, sizes):
 
 @pytest.mark.parametrize("case", BUILT_IN, ids=lambda case: case.name)
 @pytest.mark.parametrize("setting", _settings(*SETTINGS.values()))
+@by_default(_is_measured_by_default)
 def test_never_more_memory_than_stock(case, setting):
     sizes = Sizes(16_384, 128, 0) if "contrastive" in case.op else Sizes(4096, 2048, 128_256)
     ours, stock = _bytes(case, setting, sizes)

@@ -10,7 +10,17 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from tests import table
-from tests.helpers import close, mesh, nan, normal, run, run_in_float64, temporaries, workspace
+from tests.helpers import (
+    by_default,
+    close,
+    mesh,
+    nan,
+    normal,
+    run,
+    run_in_float64,
+    temporaries,
+    workspace,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -94,9 +104,14 @@ def test_a_wrong_number_of_classes(head, num_classes):
         jaxops.linear_token_stats(*head[:2], 0, num_classes=num_classes)
 
 
+#: The width of the student's kernel that each way takes by default.
+WAYS = {"by classes": 128, "by tokens": 120, "vmap": 128, "Auto": CLASSES, "Explicit": 120}
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("widths", [(128, 120), (120, 128), (CLASSES, 120)])
-@pytest.mark.parametrize("way", ["by classes", "by tokens", "vmap", "Auto", "Explicit"])
+@pytest.mark.parametrize("way", WAYS)
+@by_default(lambda widths, way: widths[0] == WAYS[way])
 def test_a_teacher_that_is_padded_differently(rng, head, widths, way):
     teacher = normal(rng, 12, 3), normal(rng, 3, CLASSES), normal(rng, CLASSES)
     options = {"softcap": 4.0, "teacher_softcap": 3.0, "temperature": 1.5, "beta": 0.2}
