@@ -1,13 +1,15 @@
 """The benchmark's own logic. No test here depends on a time."""
 
 import dataclasses
+import re
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import jaxops
-from benchmarks import report
+from benchmarks import accuracy, report
 from benchmarks.cases import CASES
 from benchmarks.chart import chart
 from benchmarks.chunked import CHUNKED
@@ -40,6 +42,15 @@ def test_a_wrong_peer_is_marked_and_an_absent_one_is_missing(monkeypatch):
     assert figures["DyNet"] == {"missing": True}
     assert figures["jaxops"]["residual_bytes"] == 0
     assert figures["stock"]["residual_bytes"] == 256 * 4
+
+
+@pytest.mark.full
+def test_the_page_on_accuracy_has_a_row_for_each_curve(monkeypatch):
+    x = np.ones(1, np.float32)
+    for curve in accuracy.CURVES:
+        assert jax.eval_shape(curve.stock, x).shape == x.shape, curve.name
+    monkeypatch.setattr(accuracy, "CURVES", accuracy.CURVES[:1])
+    assert re.search(r"^\| `sqrt`( \| \d\.\d/\S+( \(\d+ NaN\))?){6} \|$", accuracy.page(), re.M)
 
 
 @pytest.fixture

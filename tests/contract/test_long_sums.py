@@ -22,8 +22,9 @@ def _long_axes():
 
 
 def _has_sums_of_its_own(op, axis):
-    """A frame sums the gradients of an elementwise op, and the features of a chunked loss."""
-    return op.leads or not (op.elementwise or (op.chunked and axis in "fm"))
+    """A frame does all the sums of an elementwise op, and a chunked loss sums only its classes."""
+    classes = "b" if "contrastive" in op.name else "v"
+    return not op.follows or (op.chunked and axis == classes)
 
 
 def _check(op, axis, length):

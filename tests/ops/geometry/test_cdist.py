@@ -9,6 +9,7 @@ from scipy.spatial import distance
 import jaxops
 from jaxops._src.ops.geometry import pairs_gram
 from tests.helpers import (
+    by_default,
     close,
     equal,
     f64,
@@ -24,6 +25,8 @@ from tests.helpers import (
 
 METRICS = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 for_each_metric = pytest.mark.parametrize("metric", METRICS)
+# The squared distances share all but the last step with the Euclidean ones.
+squares_only_if_exhaustive = by_default(lambda metric: metric != "sqeuclidean")
 # With a handful of features, the backward pass takes no matrix product.
 for_few_and_more_features = pytest.mark.parametrize("zeros", [[], [0] * 6], ids=["2", "8"])
 
@@ -56,13 +59,11 @@ def _clouds(rng):
     yield clusters(0, 1e-15, 1e-17)
 
 
-@pytest.mark.full
-@for_each_metric
-def test_close_pairs_in_far_clusters(rng, metric):
+def _check(metric, clouds):
     ours = jax.jit(partial(pull, partial(jaxops.cdist, metric=metric)))
     with jax.enable_x64(True):
         exact = jax.jit(partial(pull, partial(_by_broadcasting, metric)))
-    for cloud in _clouds(rng):
+    for cloud in clouds:
         a, b = map(np.float32, cloud)
         y, *grads = ours(a, b)
         tolerance = (0, 1e-6) if metric == "cosine" else (1e-5, 0)
@@ -71,6 +72,12 @@ def test_close_pairs_in_far_clusters(rng, metric):
             expected = [f64(x) for x in exact(f64(a), f64(b))[1:]]
         for found, right in zip(grads, expected, strict=True):
             close(found, right, 0, 1e-3 * np.abs(right).max())
+
+
+@pytest.mark.full
+@for_each_metric
+def test_close_pairs_in_far_clusters(rng, metric):
+    _check(metric, _clouds(rng))
 
 
 @pytest.mark.full
@@ -101,6 +108,7 @@ def test_a_zero_vector_is_at_cosine_distance_one():
 
 @pytest.mark.full
 @for_each_metric
+@squares_only_if_exhaustive
 def test_batch_axes_broadcast(rng, metric):
     a, b = normal(rng, 2, 1, 5, 19), normal(rng, 3, 4, 19)
     expected = run_in_float64(partial(_by_broadcasting, metric), a, b)
@@ -109,6 +117,7 @@ def test_batch_axes_broadcast(rng, metric):
 
 @pytest.mark.full
 @for_each_metric
+@squares_only_if_exhaustive
 def test_one_set_against_itself(rng, metric):
     a = normal(rng, 2, 6, 19)
     expected = run_in_float64(lambda a: _by_broadcasting(metric, a, a), a)
@@ -117,6 +126,7 @@ def test_one_set_against_itself(rng, metric):
 
 @pytest.mark.full
 @for_each_metric
+@squares_only_if_exhaustive
 def test_self_distances_are_exactly_symmetric(rng, metric):
     points = normal(rng, 40, 70)
     points[5] = points[9] + 1e-3
@@ -130,6 +140,7 @@ def test_points_without_features():
 
 @pytest.mark.full
 @for_each_metric
+@squares_only_if_exhaustive
 def test_memory_does_not_grow_with_pairs_times_features(metric):
     size = 256 if on_cpu() else 1024  # so that the workspace of a product does not count
     points = jax.ShapeDtypeStruct((size, size), np.float32)
@@ -142,25 +153,18 @@ def test_a_vector_is_not_a_set_of_points():
         jaxops.cdist([1.0, 2.0])
 
 
-def _check(metric, a, b):
-    y, *grads = run(partial(jaxops.cdist, metric=metric), a, b)
-    close(y, distance.cdist(f64(a), f64(b), metric), 1e-5, 1e-6 * (metric == "cosine"))
-    for found, right in zip(
-        grads, run_in_float64(partial(_by_broadcasting, metric), a, b)[1:], strict=True
-    ):
-        close(found, right, 0, 1e-3 * np.abs(right).max())
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
-@pytest.mark.parametrize("partners", [1, 4, 5])
-def test_a_few_close_pairs_among_distant_ones(rng, metric, partners):
-    a, b = normal(rng, 20, 300) + 50, normal(rng, 30, 300) + 50
-    b[-partners:] = (
-        a[3] + normal(rng, partners, 300) * np.float32(np.logspace(-4, -2, partners))[:, None]
-    )
-    b[0] = a[0]
-    _check(metric, a, b)
+def test_a_few_close_pairs_among_distant_ones(metric):
+    def clouds():
+        for partners in (1, 4, 5):
+            rng, gaps = np.random.default_rng(0), np.float32(np.logspace(-4, -2, partners))
+            a, b = normal(rng, 20, 300) + 50, normal(rng, 30, 300) + 50
+            b[-partners:] = a[3] + normal(rng, partners, 300) * gaps[:, None]
+            b[0] = a[0]
+            yield a, b
+
+    _check(metric, clouds())
 
 
 @pytest.mark.parametrize("features", [2, 64, 512, 8192])
