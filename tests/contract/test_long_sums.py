@@ -12,19 +12,22 @@ pytestmark = pytest.mark.full
 SHORT = {"b": 2, "f": 6, "m": 2, "v": 4}
 
 
+def _is_missing_somewhere(op, axis):
+    """Whether the result or a gradient sums over the axis."""
+    return any(axis not in axes for axes in (op.out, *map(op.axes, op.args)))
+
+
 def _long_axes():
     for op in OPS:
         for axis in sorted({*"".join(map(op.axes, op.args))}):
-            # Only an axis that the result or a gradient sums over.
-            within_rows = axis == "f" and op.mask and not op.elementwise
-            if within_rows or any(axis not in axes for axes in (op.out, *map(op.axes, op.args))):
+            if _is_missing_somewhere(op, axis) or op.mask:
                 yield pytest.param(op, axis, id=f"{op.id}-{axis}")
 
 
 def _has_sums_of_its_own(op, axis):
-    """A frame does all the sums of an elementwise op, and a chunked loss sums only its classes."""
-    classes = "b" if "contrastive" in op.name else "v"
-    return not op.follows or (op.chunked and axis == classes)
+    if op.follows:  # its frame does every sum but that over the classes
+        return op.chunked and axis == ("b" if "contrastive" in op.name else "v")
+    return _is_missing_somewhere(op, axis) or (axis == "f" and not op.elementwise)
 
 
 def _check(op, axis, length):
@@ -48,9 +51,8 @@ def _check(op, axis, length):
     for name, right in exact.items():
         assert found[name].shape == right.shape, name
         # `close` would take longer than the op on arrays of this size. A NaN fails here too.
-        assert (
-            np.abs(np.asarray(found[name]) - right).max() <= 1e-3 * np.abs(right).max() < np.inf
-        ), name
+        error = np.abs(np.asarray(found[name]) - right).max()
+        assert error <= 1e-3 * np.abs(right).max() < np.inf, name
 
 
 @pytest.mark.parametrize(("op", "axis"), list(_long_axes()))

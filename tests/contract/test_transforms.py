@@ -43,7 +43,7 @@ def _lanes(op):
 def _mappings():
     for op in OPS:
         names = tuple(_lanes(op))
-        if len(names) <= 2 and names == tuple(op.args):
+        if len(names) == 1:
             continue  # `check_rule` maps these
         labels = {names: "all", names[1:]: "others"} | {(name,): name for name in names}
         for mapped, label in labels.items():
@@ -116,8 +116,8 @@ def test_second_derivatives_match_finite_differences(op, x64):
     _check(op, "second_derivative")
 
 
-@for_each_frame(lambda op: len(op.args) <= 2 and not op.mask and not op.labels)
-def test_vmap_of_ops_without_selectors(op):
+@for_each_frame(lambda op: len(_lanes(op)) == 1)
+def test_vmap_of_ops_with_one_argument(op):
     _check(op, "vmap")
 
 
