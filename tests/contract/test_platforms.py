@@ -83,8 +83,12 @@ class TestPlainForms:
     def test_half_precision(self, ops, half):
         test_values.test_half_precision_is_rounded_once(ops, half)
 
+    @for_each(lambda op: op.mask)
+    @by_default(lambda op: not op.follows)
+    def test_masks(self, op):
+        test_values.test_masked_entries_might_as_well_be_absent(op)
+
     test_no_nan = staticmethod(test_values.test_finite_input_gives_no_nan)
-    test_masks = staticmethod(test_values.test_masked_entries_might_as_well_be_absent)
     test_zero_cotangents = staticmethod(test_values.test_a_zero_cotangent_gives_a_zero_gradient)
 
     def test_lengths_are_rescaled(self):
