@@ -125,6 +125,16 @@ def by_default(keep):
     return pytest.mark.by_default(keep=keep)
 
 
+def each_once(**values):
+    """Parametrizes a test so that each value of each list occurs. `--exhaustive` crosses them."""
+    lists, cases = list(values.values()), []
+    usual = {tuple(i % len(x) for x in lists) for i in range(max(map(len, lists)))}
+    for index in np.ndindex(*map(len, lists)):
+        marks = () if index in usual else by_default(lambda: False)
+        cases.append(pytest.param(*(x[i] for x, i in zip(lists, index, strict=True)), marks=marks))
+    return pytest.mark.parametrize(list(values), cases)
+
+
 def for_each(condition=lambda op: True):
     """Runs a test on each row that meets the condition."""
     return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)

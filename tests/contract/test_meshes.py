@@ -81,7 +81,7 @@ def _with_sharded_features(op, devices):
     return _place(op.inputs(), devices, _specs(op, b="data", **split))
 
 
-@for_each_group(default=lambda op: op.leads or not op.elementwise)
+@for_each_group(default=lambda op: not op.follows)
 def test_explicit_mesh_with_sharded_features(ops):
     devices = mesh("Explicit", data=2, model=2)
     placed = partial(_with_sharded_features, devices=devices)
@@ -184,7 +184,7 @@ def test_the_other_rows_trace_in_those_layouts(op):
         assert value(step, _with_a_sharded_batch(op, mesh(kind, data=2))).shape == ()
     devices = mesh("Explicit", data=2, model=2)
     with jax.set_mesh(devices):
-        if op.elementwise:
+        if op.follows:
             args = _with_sharded_features(op, devices)
             assert value(partial(pull, op), args).shape == shape(op.out)
         if _shared(op):

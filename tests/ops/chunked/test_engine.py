@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from benchmarks.race import relative_error
-from tests.helpers import close, f64, nan, normal, pull, run, run_in_float64
+from tests.helpers import close, each_once, f64, nan, normal, pull, run, run_in_float64
 from tests.table import distillation, head_cross_entropy
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -18,8 +18,7 @@ LOOSE = (1e-4, 2e-5)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-@pytest.mark.parametrize("distil", [False, True])
+@each_once(reduction=["none", "mean"], distil=[True, False])
 def test_scattered_masks_with_chunks_that_overlap(rng, reduction, distil):
     hidden, kernel, weights = normal(rng, 2, 11, 4), normal(rng, 4, 13), normal(rng, 11) ** 2
     labels, teacher = rng.integers(13, size=(2, 11)), (normal(rng, 2, 11, 3), normal(rng, 3, 13))

@@ -21,6 +21,7 @@ from jaxops._src.programs.control_flow import equations
 from tests.helpers import (
     by_default,
     close,
+    each_once,
     equal,
     f64,
     inf,
@@ -201,7 +202,8 @@ def test_each_form_is_accurate_under_a_mask(rng, settings, precision, walk, devi
     assert settings[-1] is (SUMMARY if precision and form is KEPT else form)
 
 
-ONE_PASS = pytest.mark.parametrize("walk", ["sum of many", "each of few", "each, frozen"])
+IN_ONE_PASS = ["sum of many", "each of few", "each, frozen"]
+ONE_PASS = pytest.mark.parametrize("walk", IN_ONE_PASS)
 
 
 def _stepper(walk, labels, **options):
@@ -227,8 +229,7 @@ def _stepper(walk, labels, **options):
 
 
 @pytest.mark.full
-@ONE_PASS
-@pytest.mark.parametrize("devices", [1, 2])
+@each_once(walk=IN_ONE_PASS, devices=[2, 1])
 def test_one_pass_survives_logits_far_from_its_guess(rng, settings, walk, devices):
     hidden, kernel, labels = _half(rng, WALKS[walk][0], 2 * CLASSES)
     split = None if devices == 1 else NamedSharding(mesh(model=2), P(None, "model"))
@@ -247,8 +248,7 @@ def test_one_pass_survives_logits_far_from_its_guess(rng, settings, walk, device
 
 
 @pytest.mark.full
-@ONE_PASS
-@pytest.mark.parametrize("devices", [1, 4])
+@each_once(walk=IN_ONE_PASS, devices=[1, 4])
 def test_what_all_classes_share_cancels(rng, settings, walk, devices):
     hidden, kernel, labels = _half(rng, WALKS[walk][0], 4096)
     split = None if devices == 1 else NamedSharding(mesh(model=4), P(None, "model"))
@@ -310,8 +310,7 @@ def test_smoothing_in_one_pass(rng, settings, walk, devices):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
-@pytest.mark.parametrize("reduction", ["none", "mean"])
+@each_once(dtype=["int8", "float8_e4m3fn"], reduction=["none", "mean"])
 def test_a_kernel_of_one_byte(rng, settings, monkeypatch, dtype, reduction):
     monkeypatch.setattr(plan, "_is_copied", lambda *_: True)
     monkeypatch.setattr(plan, "_MOST_UNROLLED", 0)
@@ -447,8 +446,7 @@ def test_one_pass_beside_padding(rng, settings, walk):
 
 
 @pytest.mark.full
-@ONE_PASS
-@pytest.mark.parametrize("transform", ["vmap", "second", "forward"])
+@each_once(walk=IN_ONE_PASS, transform=["second", "vmap", "forward"])
 def test_one_pass_composes_with_transforms(rng, settings, walk, transform):
     tokens, reduction, learns, _ = WALKS[walk]
     hidden, kernel, labels = _half(rng, tokens + 8)

@@ -21,7 +21,7 @@ from jaxops import (
     softmax_contrastive_loss,
 )
 from jaxops._src.ops.chunked.likelihood import Likelihood
-from tests.helpers import close, mesh, nan, normal, pull, run
+from tests.helpers import close, each_once, mesh, nan, normal, pull, run
 from tests.table import clip_loss, head_cross_entropy
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
@@ -53,8 +53,7 @@ def _run(fun, batch):
     return compiled(*batch), moves
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("reduction", ["none", "mean"])
+@each_once(kind=["Auto", "Explicit"], reduction=["none", "mean"])
 def test_sharded_tokens_are_not_gathered(batch, kind, reduction):
     devices = mesh(kind, data=4)
     specs = (P("data"), P(), P(), P("data"))
@@ -184,8 +183,7 @@ def _placed(devices, specs, *arrays):
     ]
 
 
-@pytest.mark.parametrize("layout", KERNELS)
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@each_once(layout=list(KERNELS), kind=["Auto", "Explicit"])
 def test_any_layout_needs_neither_the_argument_nor_a_context(rng, kind, layout):
     sizes, spec = KERNELS[layout]
     args = normal(rng, 4, 6, 4), normal(rng, 4, 28), normal(rng, 28), rng.integers(28, size=(4, 6))
@@ -200,8 +198,7 @@ def test_any_layout_needs_neither_the_argument_nor_a_context(rng, kind, layout):
         assert found[2].sharding.is_equivalent_to(placed[1].sharding, 2)
 
 
-@pytest.mark.parametrize("layout", ["data parallel", "FSDP", "tensor parallel", "both"])
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@each_once(layout=["data parallel", "FSDP", "tensor parallel", "both"], kind=["Explicit", "Auto"])
 def test_three_products_and_about_the_traffic_of_stock(kind, layout):
     sizes, spec = KERNELS[layout]
     devices = mesh(kind, **sizes)
@@ -226,8 +223,7 @@ def test_three_products_and_about_the_traffic_of_stock(kind, layout):
     assert 0 < sent[0] <= 1.25 * sent[1]
 
 
-@pytest.mark.parametrize("reduction", ["none", "sum"])
-@pytest.mark.parametrize("kind", [None, "Auto", "Explicit"])
+@each_once(kind=[None, "Auto", "Explicit"], reduction=["none", "sum"])
 def test_each_device_skips_its_own_masked_tokens(rng, monkeypatch, kind, reduction):
     backward, calls = Likelihood.backward, []
 
@@ -350,8 +346,7 @@ def test_shifted_positions_stay_on_their_devices():
     assert 0 < ours <= 1.01 * sent(lambda *args: stock_linear_loss(*args).mean())
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("reduction", ["none", "sum"])
+@each_once(kind=["Auto", "Explicit"], reduction=["none", "sum"])
 def test_a_shard_map_that_takes_only_some_axes(batch, kind, reduction):
     devices, specs = mesh(kind, data=2, model=2), (P("data"), P(), P(), P("data"))
     placed = _placed(devices, (P("data"), P(None, "model"), P("model"), P("data")), *batch)
