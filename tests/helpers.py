@@ -140,9 +140,66 @@ def recorded(system):
     return json.loads((Path(__file__).parent / "data" / f"{system}.json").read_text())
 
 
+def by_default(keep):
+    """Only `--exhaustive` runs the cases that `keep` rejects. It takes parameters by name."""
+    return pytest.mark.by_default(keep=keep)
+
+
+def each_once(**values):
+    """Parametrizes a test so that each value of each list occurs. `--exhaustive` crosses them."""
+    lists, cases = list(values.values()), []
+    usual = {tuple(i % len(x) for x in lists) for i in range(max(map(len, lists)))}
+    for index in np.ndindex(*map(len, lists)):
+        marks = () if index in usual else by_default(lambda: False)
+        cases.append(pytest.param(*(x[i] for x, i in zip(lists, index, strict=True)), marks=marks))
+    return pytest.mark.parametrize(list(values), cases)
+
+
 def for_each(condition=lambda op: True):
     """Runs a test on each row that meets the condition."""
     return pytest.mark.parametrize("op", [op for op in OPS if condition(op)], ids=lambda op: op.id)
+
+
+def for_each_frame(condition=lambda op: True):
+    """`for_each`, for a check of the frame. Only `--exhaustive` runs the rows that do not lead."""
+    return lambda test: by_default(lambda op: op.leads)(for_each(condition)(test))
+
+
+def for_each_group(*, default=lambda op: True):
+    """Runs a test on `ops`, up to a dozen rows for `in_one_program`. A row with loops stands alone.
+
+    Only `--exhaustive` runs the rows that `default` rejects.
+    """
+    groups = [[op] for op in OPS if op.has_loops]
+    for kept in (True, False):
+        small = [op for op in OPS if not op.has_loops and bool(default(op)) == kept]
+        groups += [small[i : i + 12] for i in range(0, len(small), 12)]
+    each = pytest.mark.parametrize("ops", groups, ids=lambda ops: ",".join(op.id for op in ops))
+    return lambda test: by_default(lambda ops: default(ops[0]))(each(test))
+
+
+@contextlib.contextmanager
+def naming(op):
+    """Adds the row to the message of any failure."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in the row `{op.id}`")
+        raise
+
+
+def in_one_program(fun, ops, inputs=lambda op: op.inputs()):
+    """`{op: fun(op, inputs(op))}`. One program is quicker to compile than many small ones."""
+
+    @jax.jit
+    def all_rows(given):
+        results = []
+        for op, args in zip(ops, given, strict=True):
+            with naming(op):
+                results.append(fun(op, args))
+        return results
+
+    return dict(zip(ops, all_rows([inputs(op) for op in ops]), strict=True))
 
 
 def run_page(page):

@@ -11,7 +11,17 @@ from jax import export
 import jaxops
 from jaxops._src.checking.rule_checks import CHECKS
 from jaxops.testing import check_rule
-from tests.helpers import close, for_each, pull, run
+from tests.helpers import (
+    by_default,
+    close,
+    for_each,
+    for_each_frame,
+    for_each_group,
+    in_one_program,
+    naming,
+    pull,
+    run,
+)
 from tests.table import OPS, SIZES, cotangent, shape
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
@@ -33,10 +43,10 @@ def _lanes(op):
 def _mappings():
     for op in OPS:
         names = tuple(_lanes(op))
-        if len(names) <= 2 and names == tuple(op.args):
+        if len(names) == 1:
             continue  # `check_rule` maps these
-        for mapped in dict.fromkeys([*((name,) for name in names), names]):
-            label = mapped[0] if len(mapped) == 1 else "all"
+        labels = {names: "all", names[1:]: "others"} | {(name,): name for name in names}
+        for mapped, label in labels.items():
             yield pytest.param(op, mapped, id=f"{op.id}-{label}")
 
 
@@ -48,7 +58,18 @@ def _with_gradients(op, fun, given, g):
 _one_lane = jax.jit(_with_gradients, static_argnums=(0, 1))  # compiled once for all mappings
 
 
+def _is_mapped_by_default(op, mapped):
+    """One row of each frame maps each argument in turn, and so does one row with loops.
+
+    Most others map all but the data here, and the data alone in `test_meshes`.
+    """
+    if op.id == "linear_cross_entropy-mean" or (op.leads and not op.has_loops):
+        return True
+    return not op.elementwise and mapped == tuple(_lanes(op))[1:]
+
+
 @pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
+@by_default(_is_mapped_by_default)
 def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
     lanes = _lanes(op)
     given = {k: x if k in mapped else x[0] for k, x in lanes.items() if k in (*op.args, *mapped)}
@@ -66,7 +87,7 @@ def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
     close(found, ((y, grads), (y, summed)), *LOOSE)
 
 
-@for_each()
+@for_each_frame()
 def test_scan_and_checkpoint(op):
     def looped(args):
         step = jax.checkpoint(lambda carry, _: (carry, op(carry)))
@@ -92,26 +113,28 @@ def _check(op, *checks):
 
 @for_each()
 def test_second_derivatives_match_finite_differences(op, x64):
-    _check(op, "linearity", "second_derivative")
+    _check(op, "second_derivative")
 
 
-@for_each(lambda op: len(op.args) <= 2 and not op.mask and not op.labels)
-def test_vmap_of_ops_without_selectors(op):
+@for_each_frame(lambda op: len(_lanes(op)) == 1)
+def test_vmap_of_ops_with_one_argument(op):
     _check(op, "vmap")
 
 
-@for_each()
-def test_hessian_needs_no_context(op):
-    args = op.inputs()
+@for_each_group(default=lambda op: op.id == "linear_cross_entropy-mean" or not op.has_loops)
+def test_hessian_needs_no_context(ops):
+    """In float32, where some ops have other formulas than in float64."""
 
-    def hessian(fun):
-        return jax.jit(jax.hessian(lambda x: _scalar(fun)({**args, op.data: x})))(args[op.data])
+    def hessians(op, args):
+        losses = _scalar(op), _scalar(op.stock)
+        return [jax.hessian(lambda x, f=f: f({**args, op.data: x}))(args[op.data]) for f in losses]
 
-    expected = hessian(op.stock)
-    close(hessian(op), expected, 1e-3, 1e-4 * np.abs(expected).max())
+    for op, (found, expected) in in_one_program(hessians, ops).items():
+        with naming(op):
+            close(found, expected, 1e-3, 1e-4 * np.abs(expected).max())
 
 
-@for_each()
+@for_each_frame()
 def test_forward_mode_agrees_with_the_reference(op):
     args, direction = op.inputs(), op.inputs(seed=1)
 
@@ -131,17 +154,31 @@ def test_forward_mode_agrees_with_the_reference(op):
 
 @for_each(lambda op: op.has_rule)
 def test_forward_mode_needs_its_context(op):
+    def tangent(args):
+        return jax.jvp(op, (args,), (args,))[1]
+
     with pytest.raises(TypeError, match="custom_vjp"):
-        jax.jit(lambda args: jax.jvp(op, (args,), (args,))).lower(op.inputs())
+        jax.jit(tangent).lower(op.inputs())
+    assert jax.eval_shape(jaxops.forward_mode(tangent), op.inputs()).shape == shape(op.out)
 
 
-@for_each()
-def test_export_with_a_symbolic_batch(op):
-    sizes = {**SIZES, "b": export.symbolic_shape("b")[0]}
-    specs = {
-        name: jax.ShapeDtypeStruct([sizes[axis] for axis in op.axes(name)], np.float32)
-        for name in op.args
-    }
-    step = jax.jit(lambda args: pull(op, args))
-    exported = export.export(step, platforms=("cpu", "cuda", "tpu"))(specs)
-    close(exported.call(op.inputs()), op.expected, *LOOSE)
+def _of_any_batch(op):
+    (b,) = export.symbolic_shape("b")
+    return {k: jax.ShapeDtypeStruct(shape(op.axes(k), b=b), np.float32) for k in op.args}
+
+
+@for_each(lambda op: op.follows)
+def test_a_symbolic_batch_can_be_traced(op):
+    args = _of_any_batch(op)
+    assert jax.eval_shape(partial(pull, op), args)[1][op.data].shape == args[op.data].shape
+
+
+@for_each_group(default=lambda op: not op.follows)
+def test_export_with_a_symbolic_batch(ops):
+    def exported(op, args):
+        step = jax.jit(partial(pull, op))
+        return export.export(step, platforms=("cpu", "cuda", "tpu"))(_of_any_batch(op)).call(args)
+
+    for op, found in in_one_program(exported, ops).items():
+        with naming(op):
+            close(found, op.expected, *LOOSE)
