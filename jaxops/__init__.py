@@ -66,7 +66,7 @@ from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
 from jaxops._src.programs.guard.transform import guard
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchStats",

@@ -142,6 +142,7 @@ _CALLS = {
     "scipy.linalg.lu_solve": lambda f, x: f(jax.scipy.linalg.lu_factor(x), x[0]),
     "scipy.linalg.polar": lambda f, x: f(x, method="svd"),
     "scipy.ndimage.map_coordinates": lambda f, x: f(x, [x[0], x[1]], 1),
+    "scipy.signal.istft": lambda f, x: f(x + 1j * x),
     "scipy.signal.welch": lambda f, x: f(x.ravel(), nperseg=4),
     "scipy.signal.csd": lambda f, x: f(x.ravel(), x[::-1].ravel(), nperseg=4),
     "scipy.signal.stft": lambda f, x: f(x.ravel(), nperseg=4),

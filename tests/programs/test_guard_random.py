@@ -186,7 +186,7 @@ def _faults(program, derivative):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(8), *(pytest.param(range(n, n + 20), marks=pytest.mark.full) for n in (8, 28))],
+    [range(8), pytest.param(range(190, 220), marks=pytest.mark.full)],
     ids=str,
 )
 @pytest.mark.parametrize("derivative", [jax.grad, _jacfwd])

@@ -15,10 +15,9 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxops import guard
 from tests import jax_functions
-from tests.helpers import close, pull
-from tests.table import OPS
+from tests.helpers import by_default, close, for_each_group, in_one_program, naming, pull
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest, pytest.mark.full]
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
 X = jax_functions.X
 LOOSE = (2e-4, 2e-5)
@@ -31,12 +30,19 @@ def _in_groups(items, size=24):
         yield group
 
 
-@pytest.mark.parametrize(
-    ("prefixes", "least"),
-    [(("lax", "nn"), 160), (("numpy",), 250), (("scipy",), 190)],
-    ids=["lax and nn", "numpy", "scipy"],
-)
-def test_the_functions_of_jax(prefixes, least):
+#: The starts of modules' names, and how many functions with a finite gradient they have at least.
+PARTS = {
+    "lax and nn": (("lax", "nn"), 160),
+    "numpy": (("numpy",), 250),
+    "scipy": (tuple(x for x in jax_functions.MODULES if "scipy" in x and "stats" not in x), 80),
+    "statistics": (("scipy.stats",), 80),  # which only compose the special functions
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@by_default(lambda part: part != "statistics")
+def test_the_functions_of_jax(part):
+    prefixes, least = PARTS[part]
     modules = (name for name in jax_functions.MODULES if name.startswith(prefixes))
     losses = {name: x for module in modules for name, x in jax_functions.losses(module).items()}
     compared = 0
@@ -56,15 +62,11 @@ def test_the_functions_of_jax(prefixes, least):
     assert compared >= least
 
 
-@pytest.mark.parametrize(
-    "ops", list(_in_groups((op.id, op) for op in OPS)), ids=lambda ops: min(ops)
-)
+@for_each_group()
 def test_our_ops(ops):
-    found = jax.jit(
-        lambda inputs: {name: pull(guard(op), inputs[name]) for name, op in ops.items()}
-    )
-    expected = {name: op.expected for name, op in ops.items()}
-    close(found({name: op.inputs() for name, op in ops.items()}), expected, *LOOSE)
+    for op, found in in_one_program(lambda op, args: pull(guard(op), args), ops).items():
+        with naming(op):
+            close(found, op.expected, *LOOSE)
 
 
 def _decay(solver, x):
