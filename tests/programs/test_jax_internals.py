@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._src.programs.control_flow import is_opaque, rebuild, subprograms
-from jaxops._src.programs.guard import primitives
+from jaxops._src.programs.control_flow import has_own_rule, is_opaque, rebuild, subprograms
+from jaxops._src.programs.guard import corrections, neighbourhood, primitives
 from jaxops._src.programs.jaxprs import evaluate, rewrite
 from tests.helpers import close, mesh
 
@@ -43,6 +43,27 @@ def test_the_names_of_linear_primitives():
     assert {*primitives.LINEAR, *primitives.PRODUCTS, *primitives.STEPS} - names <= {
         "xla_metadata_value"  # which JAX 0.10 lacks
     }
+
+
+def test_the_names_that_guard_corrects():
+    names = {x.name for x in gc.get_objects() if isinstance(x, Primitive)}
+    matched = (
+        *corrections._FLAT_AT_INFINITY,
+        *neighbourhood._MAGNITUDES,
+        *neighbourhood._ORDERS,
+        *neighbourhood.EQUALITIES,
+    )
+    assert set(matched) <= names
+
+
+def test_the_hijax_checkpoint_has_no_rule_of_its_own():
+    jax.config.update("jax_remat3", True)
+    try:
+        (eqn,) = jax.make_jaxpr(jax.checkpoint(jnp.sin))(X).eqns
+    finally:
+        jax.config.update("jax_remat3", False)
+    assert eqn.primitive.name == "call_hi_primitive"
+    assert not has_own_rule(eqn)
 
 
 def test_a_backward_pass_is_named_in_its_scopes():

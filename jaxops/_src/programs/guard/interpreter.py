@@ -164,16 +164,15 @@ class Interpreter:
         is_divisor = place not in primitives.PRODUCTS[eqn.primitive.name]
         value, is_reverse = jnp.asarray(x.value, v.aval.dtype), self.mode == Mode.REVERSE
         if _is_derivative(x):
-            live, meets_zeros = (
-                True if x.live is None else x.live,
-                is_reverse and x.kind == Kind.STEEP,
-            )
+            live = True if x.live is None else x.live
+            meets_zeros = is_reverse and x.kind == Kind.STEEP
             pole = (not is_reverse or x.kind > Kind.DERIVATIVE) if x.pole is None else x.pole
             return Factor(value, x.kind, live, pole, x.live is None, is_divisor, meets_zeros)
         kind = Kind.SINGULAR if self.mode == Mode.RULE else as_slope(eqn, place, x.kind)
         pole = jnp.isinf(value) if kind == Kind.UNBOUNDED else kind > Kind.UNBOUNDED
         if kind == Kind.ROOT_POLE and self.mode == Mode.FORWARD:
-            pole = uncertain if (uncertain := operands[1 - place].pole) is not None else False
+            tangent = operands[1 - place]  # whose zeros cancel it, unless they are marked
+            pole = False if tangent.pole is None else tangent.pole
         is_flat = is_reverse and not is_divisor and kind in (Kind.EXPONENTIAL, Kind.UNBOUNDED)
         factor = Factor(value, kind, True, pole, is_flat, is_divisor)
         return factor._replace(live=~factor.zero()) if kind <= Kind.FIXED else factor

@@ -122,7 +122,7 @@ def stays_infinite(x: Variable, ask: Ask) -> Mask:
     if x.name == "div" or x.name in _MAGNITUDES:
         found = ask(stays_infinite, x.operands[0])
         return found is not False and both(found, jnp.isinf(x.value))
-    if x.name in primitives.LINEAR - primitives.SUMS - {"fft"}:
+    if x.name in primitives.LINEAR - primitives.SUMS - {"fft", "imag", "real"}:
         return _any_source(x, lambda a: ask(stays_infinite, a))
     return False
 
