@@ -23,6 +23,7 @@ MODULES = [
 #: A positive definite matrix with entries in (0, 1), all different but for its symmetry.
 X = np.float32([[0.9, 0.2, 0.1], [0.2, 0.7, 0.3], [0.1, 0.3, 0.8]])
 _AT = np.array([2, 0, 1])
+_AT.flags.writeable = False  # a function that takes it for an integer may halve it in place
 #: These read or write files, or change settings.
 _NEVER_CALLED = {"fromfile", "load", "printoptions", "save", "savez", "set_printoptions"}
 
@@ -142,6 +143,7 @@ _CALLS = {
     "scipy.linalg.lu_solve": lambda f, x: f(jax.scipy.linalg.lu_factor(x), x[0]),
     "scipy.linalg.polar": lambda f, x: f(x, method="svd"),
     "scipy.ndimage.map_coordinates": lambda f, x: f(x, [x[0], x[1]], 1),
+    "scipy.special.expn": lambda f, x: f(2, x),
     "scipy.signal.istft": lambda f, x: f(x + 1j * x),
     "scipy.signal.welch": lambda f, x: f(x.ravel(), nperseg=4),
     "scipy.signal.csd": lambda f, x: f(x.ravel(), x[::-1].ravel(), nperseg=4),

@@ -101,10 +101,11 @@ LIBRARIES = {
             lineax.CG(1e-5, 1e-5),
         ).value
     ),
-    "numpyro": lambda x: numpyro.distributions.TruncatedNormal(x[0], x[1], -1, 2).log_prob(x[2]),
+    "numpyro": lambda x: numpyro.distributions.TruncatedNormal(x[0], x[1], low=-1).log_prob(x[2]),
 }
 
 
+@pytest.mark.filterwarnings("ignore:guard. cannot see into `linear_solve`")
 @pytest.mark.parametrize("solve", LIBRARIES.values(), ids=LIBRARIES)
 def test_libraries_with_their_default_arguments(solve):
     found, stock = jax.jit(lambda x: (pull(guard(solve), x), pull(solve, x)))(X)

@@ -123,11 +123,11 @@ def _of_product(eqn: Any, kinds: Sequence[Kind]) -> Kind:
     kind, slope, name = kinds[k], as_slope(eqn, 1 - k, kinds[1 - k]), eqn.primitive.name
     if slope == Kind.ROOT_POLE:
         return Kind.STEEP
+    if slope > Kind.MOVING:
+        return max(kind, Kind.PAST_POLE)
     # A factor that many entries share, such as a length scale, is not the zero of a norm.
     is_shared = name == "mul" and eqn.invars[1 - k].aval.shape != eqn.outvars[0].aval.shape
-    if slope > Kind.FIXED and not is_shared:
-        kind = min(kind, Kind.PAST_ROOT)
-    return max(kind, Kind.PAST_POLE) if slope > Kind.MOVING else kind
+    return kind if slope <= Kind.FIXED or is_shared else min(kind, Kind.PAST_ROOT)
 
 
 def _of_moving(eqn: Any, kinds: Sequence[Kind], is_value: bool) -> Kind:
