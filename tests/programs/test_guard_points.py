@@ -201,3 +201,15 @@ def test_a_long_chain_before_a_comparison():
         return jnp.where(x * x == 0, 0, 1 / x).sum()
 
     equal(jax.jit(jax.grad(guard(loss)))(np.float32([0, 2])), [0, -0.25])
+
+
+def test_a_callback_sees_no_condition_of_another_point():
+    seen = []
+
+    def loss(x):
+        is_zero = jax.pure_callback(lambda flag: seen.append(flag) or flag, KEPT[0], x == 0)
+        return jnp.where(is_zero, 2 * x, x * x)
+
+    equal(jax.jit(jax.grad(guard(loss)))(0.0), 2.0)
+    assert seen
+    assert all(seen)

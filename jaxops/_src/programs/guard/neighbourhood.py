@@ -231,7 +231,9 @@ def nearby(x: Variable, ask: Ask) -> Any | None:
 
     That is `None` if no comparison that can hold at a single point goes into it.
     """
-    if x.kind > Kind.FIXED or x.eqn is None or x.eqn.effects:
+    if x.kind > Kind.FIXED or x.eqn is None:
+        return None
+    if x.eqn.effects or x.inside or x.name == "pure_callback":  # a check must see only real values
         return None
     if any(a.kind > Kind.FIXED for a in x.operands):
         is_comparison = x.name in (*EQUALITIES, *_ORDERS)
