@@ -17,7 +17,7 @@ from jaxops._src.programs import precision
 from jaxops._src.programs.control_flow import has_own_rule
 from jaxops._src.programs.guard.primitive import without_derivative
 from jaxops._src.programs.guard.primitives import MOVES
-from jaxops._src.programs.jaxprs import evaluate, opened, traced
+from jaxops._src.programs.jaxprs import evaluate, merged, opened, picked, traced
 from jaxops._src.programs.lines import OURS
 
 _Function = Callable[[list[Any]], list[Any]]
@@ -66,11 +66,9 @@ def _vjp(fun: _Function, moving: list[int], used: list[int], *args: Any) -> list
     operands, cotangents = args[: -len(used)], list(args[-len(used) :])
 
     def of_moving(*xs: Any) -> list[Any]:
-        given = dict(zip(moving, xs, strict=True))
-        results = fun([given.get(i, x) for i, x in enumerate(operands)])
-        return [results[i] for i in used]
+        return picked(fun(merged(operands, moving, xs)), used)
 
-    primals = tuple(operands[i] for i in moving)
+    primals = tuple(picked(operands, moving))
     try:
         return list(jax.vjp(of_moving, *primals)[1](cotangents))
     except NotImplementedError:  # a hijax primitive may have a rule for forward mode alone

@@ -14,6 +14,17 @@ from jax.extend.core import Literal, jaxpr_as_fun
 T = TypeVar("T")
 
 
+def merged(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    """The items, with new ones in some places."""
+    replaced = dict(zip(places, new, strict=True))
+    return [replaced.get(i, x) for i, x in enumerate(items)]
+
+
+def picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """The items in some places."""
+    return [items[i] for i in places]
+
+
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr, closed or not, and the values of its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())

@@ -23,9 +23,7 @@ from jax.interpreters import ad
 from jaxops._src.core.dtypes import is_float
 from jaxops._src.core.selective import with_derivatives_of
 from jaxops._src.core.sharding import is_unreduced
-from jaxops._src.programs.control_flow import (
-    subprograms,
-)
+from jaxops._src.programs.control_flow import subprograms
 from jaxops._src.programs.guard.kinds import UNCERTAIN_ZEROS, Analysis, Kind
 from jaxops._src.programs.guard.linear_pair import linear_pair
 from jaxops._src.programs.guard.masks import Mask, both, either

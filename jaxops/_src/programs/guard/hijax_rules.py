@@ -7,11 +7,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.programs.control_flow import (
-    hijax_class,
-)
+from jaxops._src.programs.control_flow import hijax_class
 from jaxops._src.programs.guard.linear_pair import linear_pair
-from jaxops._src.programs.jaxprs import evaluate
+from jaxops._src.programs.jaxprs import evaluate, merged, picked
 
 
 def is_a_users_hijax(eqn: Any) -> bool:
@@ -30,11 +28,9 @@ def with_both_rules(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 
         def split(operands: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
             def of_places(xs: Sequence[Any]) -> list[Any]:
-                new = dict(enumerate(operands)) | dict(zip(places, xs, strict=True))
-                results = evaluate(eqn, *new.values())
-                return [results[i] for i in floats]
+                return picked(evaluate(eqn, *merged(operands, places, xs)), floats)
 
-            return of_places, [operands[i] for i in places]
+            return of_places, picked(operands, places)
 
         def forward(operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
             fun, xs = split(operands)
@@ -45,10 +41,9 @@ def with_both_rules(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 
         types = [v.aval.to_tangent_aval() for v in eqn.outvars]
         found = linear_pair(
-            forward, backward, primals, [given[i] for i in places], [types[i] for i in floats]
+            forward, backward, primals, picked(tangents, places), picked(types, floats)
         )
-        moved = dict(enumerate(map(SymbolicZero, types))) | dict(zip(floats, found, strict=True))
-        return call(*primals), list(moved.values())
+        return call(*primals), merged(list(map(SymbolicZero, types)), floats, found)
 
     call = jax.custom_jvp(lambda *operands: evaluate(eqn, *operands))
     call.defjvp(jvp, symbolic_zeros=True)

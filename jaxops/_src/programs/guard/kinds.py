@@ -1,6 +1,6 @@
 """What can be known about each value of a derivative's program without running it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -192,19 +192,12 @@ class Analysis:
 
     Args:
         program: The outermost jaxpr.
-        revise: `(eqn, kinds) -> kinds`, for a caller who has to guess where derivatives begin.
         results_are_values: Whether to take all its results as marked by `mark_result`.
     """
 
-    def __init__(
-        self,
-        program: Any,
-        revise: Callable[[Any, list[Kind]], list[Kind]] = lambda _, kinds: kinds,
-        results_are_values: bool = False,
-    ) -> None:
+    def __init__(self, program: Any, results_are_values: bool = False) -> None:
         self._values: set[Any] = set()
         _values(program, [results_are_values] * len(opened(program)[0].outvars), self._values)
-        self._revise = revise
         self._flows: dict[Any, Flow] = {}
 
     def flow(self, closed: Any, inputs: Sequence[Kind]) -> Flow:
@@ -237,7 +230,7 @@ class Analysis:
             return known.get(v, Kind.FIXED)
 
         for eqn in jaxpr.eqns:
-            operands.append(self._revise(eqn, list(map(read, eqn.invars))))
+            operands.append(list(map(read, eqn.invars)))
             results.append(self._of_results(eqn, operands[-1]))
             known.update(zip(eqn.outvars, results[-1], strict=True))
         return Flow(operands, results, list(map(read, jaxpr.outvars)))

@@ -19,21 +19,10 @@ from jaxops._src.programs.guard.interpreter import Interpreter, Mode, Tracked
 from jaxops._src.programs.guard.kinds import Analysis, Kind, mark_result
 from jaxops._src.programs.guard.masks import Mask, both
 from jaxops._src.programs.guard.preparation import prepared
-from jaxops._src.programs.jaxprs import as_function, traced
+from jaxops._src.programs.jaxprs import as_function, merged, picked, traced
 
 Function = Callable[..., list[Any]]
 _TRANSPOSED = {Mode.FORWARD: Mode.REVERSE, Mode.REVERSE: Mode.FORWARD}
-
-
-def merged(items: Sequence[Any], places: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    """The items, with new ones in some places."""
-    replaced = dict(zip(places, new, strict=True))
-    return [replaced.get(i, x) for i, x in enumerate(items)]
-
-
-def picked(items: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    """The items in some places."""
-    return [items[i] for i in places]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

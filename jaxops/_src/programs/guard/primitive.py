@@ -19,8 +19,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.programs.guard import plans
-from jaxops._src.programs.guard.plans import Function, Plan, merged, picked
-from jaxops._src.programs.jaxprs import as_function, opened, traced
+from jaxops._src.programs.guard.plans import Function, Plan
+from jaxops._src.programs.jaxprs import as_function, merged, opened, picked, traced
 
 #: Its parameters are a `plan` and that plan's `jaxpr`, which JAX searches for meshes and effects.
 guard_p = Primitive("guard")
