@@ -14,7 +14,7 @@ theme:
 nav:
   - Quick start: index.md
   - Chunk any function: chunk.md
-  - Recipes for the chunked losses: recipes.md
+  - Recipes for the fused losses: recipes.md
   - Find and cure a NaN: debugging.md
   - From other libraries: migration.md
   - Examples and notebooks: examples.md

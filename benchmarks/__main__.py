@@ -28,7 +28,7 @@ from benchmarks.race import ENTRANTS, TOLERANCES, overheads, pose, race
 from benchmarks.results import Run
 from benchmarks.steps import STEPS
 from benchmarks.summary import summary
-from benchmarks.wide import AGAINST_A_LOOP, AT_REAL_SIZE
+from benchmarks.unchanged import AGAINST_A_LOOP, AT_REAL_SIZE
 
 # Without these, glibc returns every large array to the system, and the page faults of taking
 # it back outweigh the op. It reads them when a process starts.

@@ -2,7 +2,7 @@
 
 A row of the table becomes a case by itself: matrices for the op's required arguments, against the
 row's reference. This file adds the stronger forms and the other shapes that some ops need,
-and `chunked.py` the chunked losses.
+and `chunked.py` the fused losses.
 """
 
 import inspect
@@ -27,7 +27,7 @@ Rng = np.random.Generator | None
 
 #: Most ops take a matrix of this shape, reduced or normalised along its rows.
 SIZES = {"256": (16, 16), "64K": (256, 256), "16M": (4096, 4096), "32M": (8192, 4096)}
-#: At this size the chunked losses are those of real language models.
+#: At this size the fused losses are those of real language models.
 REAL = "32M"
 #: The groups of the ops that make one pass or a few over their input.
 OF_ONE_OP = ("elementwise", "norm", "layer", "softmax")

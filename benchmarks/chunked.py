@@ -1,4 +1,4 @@
-"""The chunked losses, each beside the matrix product and the stock loss that it replaces."""
+"""The fused losses, each beside the matrix product and the stock loss that it replaces."""
 
 from functools import partial
 from typing import Any, NamedTuple

@@ -16,7 +16,7 @@ _TESTS = [
     "tests/contract/test_values.py::test_half_precision_is_rounded_once",
     "tests/contract/test_values.py::test_finite_input_gives_no_nan",
     "tests/contract/test_values.py::test_masked_entries_might_as_well_be_absent",
-    "tests/ops/chunked/test_forms.py",
+    "tests/fused_losses/test_strategies.py",
     "tests/ops/test_softmax.py",
     "tests/ops/geometry/test_norms.py",
     "tests/ops/geometry/test_std.py",

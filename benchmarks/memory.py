@@ -1,4 +1,4 @@
-"""The temporary memory of the chunked losses beside their plain forms. Nothing is run.
+"""The temporary memory of the fused losses beside their plain forms. Nothing is run.
 
 The programs are compiled for the CPU: a GPU would tune the largest, of 50 GB, by running it.
 """
@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks.cases import OTHER_STOCK, SIZES, Case, Function
 from benchmarks.chunked import CHUNKED, Sizes
 from benchmarks.report import number, table
-from benchmarks.wide import AGAINST_A_LOOP, PLAIN
+from benchmarks.unchanged import AGAINST_A_LOOP, PLAIN
 
 _LANES = 8
 _GROWTH = [(1, 1), (10, 1), (1, 10), (10, 10)]

@@ -14,7 +14,7 @@ from benchmarks.cases import REAL
 from benchmarks.estimates import compile_rows, figures
 from benchmarks.guarded import GUARDED
 from benchmarks.models import MODELS
-from benchmarks.wide import AT_REAL_SIZE
+from benchmarks.unchanged import AT_REAL_SIZE
 
 _SLACK = 1.01
 Figures = dict[str, dict[str, int]]

@@ -11,6 +11,7 @@ MEASURED = (
     "linear_cross_entropy[mean, 60% masked]",
     "chunk[kernel]",
     "chunk[MaxSim]",
+    "chunk[graph network]",
     "transformer",
     "cdist[euclidean]",
 )

@@ -4,6 +4,8 @@ It computes in bfloat16, counts no loss on a prompt, adds up the gradients of mi
 splits both the batch and the parameters over all devices. The head is the embedding's table.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import llama_model
@@ -12,6 +14,13 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+
+
+def within(budget, version, model, batch):
+    """With a budget, the jaxops version is the stock loss, unchanged, under `chunk`."""
+    if budget is None or version != "jaxops":
+        return loss(version, model, batch)
+    return jaxops.chunk(partial(loss, "stock"), budget=int(budget * 2**20))(model, batch)
 
 
 def loss(version, model, batch):
@@ -49,11 +58,14 @@ def main():
     parser = training.options(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--accumulate", type=int, default=2, help="micro-batches in a step")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="0 trains everything")
+    parser.add_argument("--budget", type=float, metavar="MIB", help="for a micro-batch on a device")
     devices = jax.device_count()
     parser.set_defaults(batch=max(8, 2 * devices), length=256)
     args = parser.parse_args()
     if args.accumulate < 1 or args.lora < 0:
         parser.error("--accumulate must be positive, and --lora must not be negative")
+    if args.budget is not None and not 1 <= args.budget < float("inf"):
+        parser.error("--budget must be at least 1")
     if args.batch % (args.accumulate * devices):
         parser.error(f"--batch must be a multiple of --accumulate times the {devices} devices")
 
@@ -70,7 +82,9 @@ def main():
         # Stock JAX rounds its logits to bfloat16, so the losses agree to two digits only.
         options = {"precision": None, "tolerance": 0.05, "gradient": accumulated}
         learned = nnx.LoRAParam if args.lora else nnx.Param
-        training.compare(loss, model, batches, args.rate, learned=learned, **options)
+        training.compare(
+            partial(within, args.budget), model, batches, args.rate, learned=learned, **options
+        )
 
 
 if __name__ == "__main__":

@@ -7,8 +7,14 @@ from jaxops import debug as debug
 from jaxops import plotting as plotting
 from jaxops import rules as rules
 from jaxops import testing as testing
-from jaxops._src.chunking.transform import chunk
+from jaxops._src.chunk.transform import chunk
 from jaxops._src.core.rule import forward_mode
+from jaxops._src.fused_losses.contrastive import sigmoid_contrastive_loss, softmax_contrastive_loss
+from jaxops._src.fused_losses.distillation import linear_distillation_loss
+from jaxops._src.fused_losses.linear_cross_entropy import linear_cross_entropy
+from jaxops._src.fused_losses.linear_loss import linear_loss
+from jaxops._src.fused_losses.token_stats import TokenStats, linear_token_stats
+from jaxops._src.guard.transform import guard
 from jaxops._src.ops.activations import (
     elu,
     log_sigmoid,
@@ -22,11 +28,6 @@ from jaxops._src.ops.activations import (
     tanh,
 )
 from jaxops._src.ops.arithmetic import maximum, minimum, safe_sqrt, sqrt
-from jaxops._src.ops.chunked.contrastive import sigmoid_contrastive_loss, softmax_contrastive_loss
-from jaxops._src.ops.chunked.distillation import linear_distillation_loss
-from jaxops._src.ops.chunked.linear_cross_entropy import linear_cross_entropy
-from jaxops._src.ops.chunked.linear_loss import linear_loss
-from jaxops._src.ops.chunked.token_stats import TokenStats, linear_token_stats
 from jaxops._src.ops.embedding import embed
 from jaxops._src.ops.gelu import geglu, gelu
 from jaxops._src.ops.geometry.angle import angle
@@ -64,7 +65,6 @@ from jaxops._src.ops.shapes import broadcast_dynamic_shape
 from jaxops._src.ops.sinc import sinc
 from jaxops._src.ops.softmax import log_softmax, logsumexp, softmax
 from jaxops._src.ops.trees import clip_by_global_norm, global_norm, l2_sgd_update
-from jaxops._src.programs.guard.transform import guard
 
 __version__ = "0.3.0"
 

@@ -19,7 +19,7 @@ from jaxops._src.checking.ulp import (
 )
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
-from jaxops._src.programs.one_device import cpu_with_float64
+from jaxops._src.jaxprs.one_device import cpu_with_float64
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -192,4 +192,4 @@ def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
         except (TypeError, ValueError):  # JAX cannot trace it
             scale = power_of_two(x)
             difference = central_difference(lambda t: as_float64(reference(x + t * scale)))
-            return as_float64(found), difference.slope / scale, difference.error / scale
+            return as_float64(found), difference.derivative / scale, difference.error / scale

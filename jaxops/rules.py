@@ -12,8 +12,8 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core import linearity
 from jaxops._src.core.dtypes import float_type, is_float, is_key, wide_type
 from jaxops._src.core.rule import differentiable, mapped_with, take_selectors
+from jaxops._src.guard.interpreter import guarded
 from jaxops._src.ops import elementwise as frame
-from jaxops._src.programs.guard.interpreter import guarded
 
 __all__ = ["define", "elementwise"]
 
@@ -183,7 +183,9 @@ def define(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callabl
             )
         return found
 
-    rule = differentiable(wide_forward, guarded_backward, transposes=transposes)
+    rule = differentiable(
+        wide_forward, guarded_backward, unguarded=plain_backward, transposes=transposes
+    )
 
     def op(*args: Any, **options: Any) -> Any:
         def array(path: Any, x: Any) -> Any:

@@ -104,7 +104,7 @@ def mesh(kind="Auto", **sizes):
 
 
 def hijax_op(value, like, *, backward=None, forward=None):
-    """A hijax primitive for arrays like this one, with `backward(x, g)` or `forward(x, dx)`."""
+    """An elementwise hijax primitive for such arrays, with `backward(x, g)` or `forward(x, dx)`."""
 
     class Op(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
         def __init__(self, aval):
@@ -114,11 +114,16 @@ def hijax_op(value, like, *, backward=None, forward=None):
         def expand(self, x):
             return value(x)
 
+        def batch(self, _, xs, axes):
+            return Op(jax.typeof(*xs))(*xs), axes[0]
+
     if backward:
         Op.vjp_fwd = lambda self, _, x: (self(x), x)
         Op.vjp_bwd_retval = lambda _, x, g: (backward(x, g),)
     if forward:
         Op.jvp = lambda self, xs, dxs: (self(*xs), forward(*xs, *dxs))
+    if backward and forward:
+        Op.lin, Op.linearized = Op.vjp_fwd, lambda _, x, dx: forward(x, dx)
     return Op(jax.typeof(like))
 
 
@@ -129,6 +134,10 @@ def temporaries(fun, *args):
 
 def on_cpu():
     return jax.default_backend() == "cpu"
+
+
+def on_an_old_cpu():
+    return on_cpu() and jax.__version_info__ < (0, 11)
 
 
 def workspace():
@@ -211,3 +220,10 @@ def run_page(page):
         promised = re.findall(r"^ *print\(.*\)(?:  |\n *)# (.*)$", block, re.MULTILINE)
         assert printed.getvalue().splitlines() == promised, printed.getvalue()
     return names
+
+
+def with_backward(backward):
+    """The identity, with a backward rule."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))
+    return identity

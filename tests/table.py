@@ -541,9 +541,9 @@ FRAMES = {
     "distances of all pairs": "cdist-sqeuclidean",
     "lookups": "embed",
     "rules on pytrees": "clip_by_global_norm",
-    "chunked losses of each token": "linear_cross_entropy-per_token",
-    "chunked losses that reduce": "linear_cross_entropy-mean",
-    "chunked losses around a user's function": "linear_loss-per_token",
+    "fused losses of each token": "linear_cross_entropy-per_token",
+    "fused losses that reduce": "linear_cross_entropy-mean",
+    "fused losses around a user's function": "linear_loss-per_token",
     "contrastive losses": "sigmoid_contrastive_loss-per_pair",
 }
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops._src.programs.guard.transform import is_guarded
+from jaxops._src.guard.transform import is_guarded
 from jaxops.debug import find_nan
 from tests.helpers import close, hijax_op, inf, mesh, nan
 
@@ -320,7 +320,7 @@ def test_a_ref_is_refused_and_left_as_it_was():
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_a_slope_is_named_for_the_function_on_the_line(f, x, name, wrap):
     finding = find_nan(jax.grad(wrap(f)), x)
-    assert f"The slope of `{name}` is" in finding.cause
+    assert f"The derivative of `{name}` is" in finding.cause
     assert "jaxops" not in finding.cure
 
 
@@ -442,7 +442,7 @@ def test_a_hijax_rule_is_named():
     root = hijax_op(jnp.sqrt, X, backward=lambda x, g: g / (2 * jnp.sqrt(x)))
     finding = find_nan(jax.grad(lambda x: root(x).sum()), 0 * X)
     assert finding.backward
-    assert "The slope of `Op` is not finite here: div(1, 0) = inf" in finding.cause
+    assert "The derivative of `Op` is not finite here: div(1, 0) = inf" in finding.cause
 
 
 def test_operands_are_printed_only_if_they_give_the_result():
@@ -452,7 +452,7 @@ def test_operands_are_printed_only_if_they_give_the_result():
 
 def test_an_op_is_not_its_own_cure():
     finding = find_nan(jax.grad(lambda p: jaxops.xlogy(p, p)), 0.0)
-    assert "The slope of `jaxops.xlogy`" in finding.cause
+    assert "The derivative of `jaxops.xlogy`" in finding.cause
     assert "jaxops" not in finding.cure
 
 
@@ -619,7 +619,7 @@ def test_a_nan_that_trips_a_check(check):
         y = jnp.sqrt(x)  # here
         return check(y).sum()
 
-    _found(jax.jit(jax.grad(loss)), X, says="A check in the program")
+    _found(jax.jit(jax.grad(loss)), X, says="A check in the function")
 
 
 def test_a_check_that_no_nan_trips_still_raises():

@@ -6,7 +6,10 @@ from pathlib import Path
 import jaxops
 
 SOURCE = Path(jaxops.__file__).parent / "_src"
-LAYERS = ["core", "programs", "numerics", "ops", "chunking", "checking", "debugging", "frameworks"]
+LAYERS = [
+    *("core", "jaxprs", "numerics", "guard", "ops", "rows", "fused_losses", "chunk"),
+    *("checking", "debugging", "frameworks"),
+]
 
 
 def test_imports_point_down():

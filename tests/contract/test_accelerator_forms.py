@@ -1,4 +1,4 @@
-"""The contract holds in the forms that a chunked loss mostly takes on a GPU or TPU.
+"""The contract holds in the forms that a fused loss mostly takes on a GPU or TPU.
 
 Those need bfloat16 and the default matmul precision: one pass, kept slopes and narrow products.
 """
@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks.race import relative_error
-from jaxops._src.ops.chunked.engine import plan
-from jaxops._src.ops.chunked.engine.plan import Form
+from jaxops._src.fused_losses.engine import plan
+from jaxops._src.fused_losses.engine.plan import Strategy
 from tests.contract import test_values
 from tests.helpers import close, equal, f64, inf, mesh, nan, pull, run, run_in_float64
 from tests.table import ACCELERATOR_ROWS
@@ -25,15 +25,15 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 SIZES = {"b": 96, "f": 64, "m": 16, "n": 24, "v": 200}
 #: The form of each row, and whether it reads the logits once.
 PLANS = {
-    "linear_cross_entropy-kept": (Form.KEPT, True),
-    "linear_cross_entropy-kept_per_token": (Form.KEPT, True),
-    "linear_cross_entropy-many_tokens": (Form.GRADIENTS, True),
-    "linear_cross_entropy-frozen": (Form.GRADIENTS, True),
-    "linear_token_stats-bfloat16": (Form.KEPT, True),
-    "linear_distillation_loss-bfloat16": (Form.GRADIENTS, False),
-    "linear_loss-kept": (Form.KEPT, False),
-    "softmax_contrastive_loss-bfloat16": (Form.SUMMARY, False),
-    "sigmoid_contrastive_loss-bfloat16": (Form.GRADIENTS, False),
+    "linear_cross_entropy-kept": (Strategy.SAVE_DERIVATIVES, True),
+    "linear_cross_entropy-kept_per_token": (Strategy.SAVE_DERIVATIVES, True),
+    "linear_cross_entropy-many_tokens": (Strategy.SAVE_GRADIENTS, True),
+    "linear_cross_entropy-frozen": (Strategy.SAVE_GRADIENTS, True),
+    "linear_token_stats-bfloat16": (Strategy.SAVE_DERIVATIVES, True),
+    "linear_distillation_loss-bfloat16": (Strategy.SAVE_GRADIENTS, False),
+    "linear_loss-kept": (Strategy.SAVE_DERIVATIVES, False),
+    "softmax_contrastive_loss-bfloat16": (Strategy.RECOMPUTE_LOGITS, False),
+    "sigmoid_contrastive_loss-bfloat16": (Strategy.SAVE_GRADIENTS, False),
 }
 
 
@@ -71,8 +71,8 @@ class TestAcceleratorForms:
         plans, choose = set(), plan.choose
 
         def noted(call):
-            if call.narrow:
-                plans.add((choose(call).form, call.loss.scales_rows))
+            if call.bfloat16_cotangent:
+                plans.add((choose(call).strategy, call.loss.scales_rows))
             return choose(call)
 
         monkeypatch.setattr(plan, "choose", noted)

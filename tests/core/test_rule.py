@@ -15,10 +15,10 @@ from tests.helpers import close, equal, inf, nan
 
 def test_forward_mode_is_a_decorator_too():
     @jaxops.forward_mode()
-    def slope(x):
+    def derivative(x):
         return jax.jacfwd(jaxops.sigmoid)(x)
 
-    close((slope(0.0), slope(20.0)), (0.25, 2.0611537e-9), atol=0)
+    close((derivative(0.0), derivative(20.0)), (0.25, 2.0611537e-9), atol=0)
 
 
 def test_jit_does_not_carry_a_trace_across_the_context():
@@ -36,7 +36,7 @@ def test_the_context_ends_after_an_exception():
     assert "custom_vjp" in str(jax.make_jaxpr(jaxops.sqrt)(1.0))
 
 
-def test_the_infinite_slope_of_a_constant_does_not_spoil_a_tangent():
+def test_the_infinite_derivative_by_a_constant_does_not_spoil_a_tangent():
     with jaxops.forward_mode():
         equal(jax.jvp(jaxops.elu, (inf,), (1.0,)), (inf, 1))
 
@@ -60,7 +60,7 @@ def test_the_hessian_does_not_vanish_at_an_optimum():
 
 
 def test_second_derivatives_follow_the_rule_at_a_kink():
-    # The rule's slope at a tie is 0, where the formula's would be 1/2.
+    # The rule's derivative at a tie is 0, where the formula's would be 1/2.
     equal(jax.hessian(lambda a: jaxops.maximum(a, 1.0) ** 2)(1.0), 0)
 
 

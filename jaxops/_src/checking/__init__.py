@@ -1,1 +1,1 @@
-"""Measures and draws the error of an op."""
+"""Checks a rule against differences, and measures and draws the error of an op."""

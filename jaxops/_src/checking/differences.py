@@ -14,15 +14,15 @@ _ROUNDING = 4 * float(np.finfo(np.float64).eps)
 
 
 class Difference(NamedTuple):
-    """An estimate of the slope of each entry."""
+    """An estimate of the derivative of each entry."""
 
-    slope: Floats
+    derivative: Floats
     rounding: Floats
-    """How much of it may be rounding."""
+    """How much of the estimate may be rounding."""
     truncation: Floats
     """How far it lies from the estimate with twice the step."""
     bend: Floats
-    """How far the slopes on the two sides lie apart."""
+    """How far the derivatives on the two sides lie apart."""
 
     @property
     def error(self) -> Floats:
@@ -32,11 +32,11 @@ class Difference(NamedTuple):
     @property
     def rough(self) -> Floats:
         """Whether the step passes a kink, a pole or the edge of the domain."""
-        limit = 1e-3 * np.abs(self.slope) + self.rounding
+        limit = 1e-3 * np.abs(self.derivative) + self.rounding
         return ~(np.maximum(self.truncation, self.bend) <= limit)
 
     def unless(self, better: Floats, other: "Difference") -> "Difference":
-        """With the other estimate in the entries where it is better."""
+        """This estimate, with the other one in the entries where that is better."""
         return Difference(*(np.where(better, b, a) for a, b in zip(self, other, strict=True)))
 
 
@@ -49,7 +49,7 @@ def power_of_two(x: Floats) -> Floats:
 def central_difference(
     fun: Callable[[float], Floats], finest: float = 1.0, least_size: float = 0.0
 ) -> Difference:
-    """The slope of `fun(t)` at 0.
+    """The derivative of `fun(t)` at 0.
 
     The step shrinks while its truncation counts, and else grows while its rounding does.
 
@@ -62,23 +62,30 @@ def central_difference(
 
     def estimate(h: float) -> Difference:
         up, down = fun(h), fun(-h)
-        slope, size = (up - down) / (2 * h), np.maximum(np.abs(middle), np.abs(up) + np.abs(down))
+        derivative, size = (
+            (up - down) / (2 * h),
+            np.maximum(np.abs(middle), np.abs(up) + np.abs(down)),
+        )
         rounding = _ROUNDING * np.maximum(size / 2, least_size) / h
-        truncation = np.abs((fun(2 * h) - fun(-2 * h)) / (4 * h) - slope)
-        return Difference(slope, rounding, truncation, np.abs(up + down - 2 * middle) / (4 * h))
+        truncation = np.abs((fun(2 * h) - fun(-2 * h)) / (4 * h) - derivative)
+        return Difference(
+            derivative, rounding, truncation, np.abs(up + down - 2 * middle) / (4 * h)
+        )
 
     def too_long(d: Difference) -> Floats:
-        truncates = d.truncation > d.rounding + 1e-8 * np.abs(d.slope)
+        truncates = d.truncation > d.rounding + 1e-8 * np.abs(d.derivative)
         return (d.rough | truncates) & np.isfinite(middle)
 
     best, h = estimate(_FIRST), _FIRST
-    may_grow = ~too_long(best) & (best.rounding > 1e-8 * np.abs(best.slope))
+    may_grow = ~too_long(best) & (best.rounding > 1e-8 * np.abs(best.derivative))
     while too_long(best).any() and h > _FIRST * finest:
         found = estimate(h := h / _RATIO)
         best = best.unless(too_long(best) & (best.rough | (found.error < best.error)), found)
     h = _FIRST
     while may_grow.any() and h < _LARGEST:
         found = estimate(h := h * _RATIO)
-        may_grow &= (found.error < best.error) & (np.abs(found.slope - best.slope) <= best.error)
+        may_grow &= (found.error < best.error) & (
+            np.abs(found.derivative - best.derivative) <= best.error
+        )
         best = best.unless(may_grow, found)
     return best

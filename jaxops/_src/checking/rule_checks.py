@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops._src.checking.differences import central_difference, power_of_two
 from jaxops._src.checking.ulp import Floats, as_float64
-from jaxops._src.programs import one_device
+from jaxops._src.jaxprs import one_device
 
 Arrays = list[Any]
 _SAMPLES = 64  # entries of each argument that get a finite difference
@@ -21,13 +21,13 @@ class Subject:
 
     def __init__(self, op: Any, reference: Any, args: Sequence[Any]) -> None:
         leaves, structure = jax.tree.flatten_with_path(args)
-        places = [i for i, (_, x) in enumerate(leaves) if _holds_floats(x)]
-        self.names = [f"`args{jax.tree_util.keystr(leaves[i][0])}`" for i in places]
-        self.args = [np.asarray(jnp.asarray(leaves[i][1])) for i in places]
-        self.wide = list(map(as_float64, self.args))
+        positions = [i for i, (_, x) in enumerate(leaves) if _holds_floats(x)]
+        self.names = [f"`args{jax.tree_util.keystr(leaves[i][0])}`" for i in positions]
+        self.args = [np.asarray(jnp.asarray(leaves[i][1])) for i in positions]
+        self.args_in_float64 = list(map(as_float64, self.args))
 
         def flat(fun: Any, floats: Arrays) -> Arrays:
-            given = dict(zip(places, floats, strict=True))
+            given = dict(zip(positions, floats, strict=True))
             args = jax.tree.unflatten(
                 structure, [given.get(i, x) for i, (_, x) in enumerate(leaves)]
             )
@@ -37,10 +37,10 @@ class Subject:
         self.reference = None if reference is None else partial(flat, reference)
         self.results = jax.eval_shape(self.op, self.args)
         self.pull = jax.jit(partial(_pull, self.op))
-        self.pull_wide = one_device.compiled(partial(_pull, self.op))
+        self.pull_in_float64 = one_device.compiled(partial(_pull, self.op))
 
     def cotangent(self, seed: int = 0) -> Arrays:
-        """For the results; uneven, never 0, and exact in every dtype."""
+        """A cotangent for the results, which is uneven, never 0, and exact in every dtype."""
         return _uneven(self.results, seed)
 
     def compare(self, what: str, found: Arrays, expected: Arrays, rtol: float = 1e-4) -> None:
@@ -90,8 +90,8 @@ def _flat(arrays: Arrays) -> Floats:
     return np.concatenate([as_float64(x).ravel() for x in arrays])
 
 
-def _slope(fun: Any, args: Arrays, g: Floats, k: int, i: int) -> tuple[float, float]:
-    """By entry `i` of argument `k`, under the cotangent; and its error. NaN if there is none."""
+def _derivative(fun: Any, args: Arrays, g: Floats, k: int, i: int) -> tuple[float, float]:
+    """The derivative by entry `i` of argument `k` under the cotangent, or NaN, and its error."""
     size = float(power_of_two(args[k].flat[i]))
     scale = max(size, 1.0)
 
@@ -102,11 +102,13 @@ def _slope(fun: Any, args: Arrays, g: Floats, k: int, i: int) -> tuple[float, fl
 
     found = central_difference(moved, max(min(size, 1), 2.0**-16 * size) / scale)
     value = moved(0)
-    changes = (found.slope != 0) & np.isfinite(value)
+    changes = (found.derivative != 0) & np.isfinite(value)
     if not changes.any():  # by less than its rounding, if at all
         rounding = np.abs(g * found.rounding)[np.isfinite(value)].max(initial=0)
         return np.nan if np.isnan(value).any() else 0, rounding / scale
-    return (g * found.slope)[changes].sum() / scale, np.abs(g * found.error)[changes].sum() / scale
+    return (g * found.derivative)[changes].sum() / scale, np.abs(g * found.error)[
+        changes
+    ].sum() / scale
 
 
 def _differences(fun: Any, args: Arrays, g: Arrays) -> Iterator[tuple[Floats, Floats]]:
@@ -117,25 +119,30 @@ def _differences(fun: Any, args: Arrays, g: Arrays) -> Iterator[tuple[Floats, Fl
         )
     weights = _flat(g)
     for k, x in enumerate(args):
-        slopes, noise = np.full(x.shape, np.nan), np.zeros(x.shape)
+        derivatives, noise = np.full(x.shape, np.nan), np.zeros(x.shape)
         for i in np.random.default_rng(0).permutation(x.size)[:_SAMPLES]:
-            slopes.flat[i], noise.flat[i] = _slope(fun, args, weights, k, i)
-        yield np.where(np.isfinite(slopes), slopes, np.nan), noise
+            derivatives.flat[i], noise.flat[i] = _derivative(fun, args, weights, k, i)
+        yield np.where(np.isfinite(derivatives), derivatives, np.nan), noise
 
 
 def gradient(s: Subject) -> None:
-    """In the given dtypes, against the reference's gradient or finite differences."""
+    """The gradient in the given dtypes matches that of the reference, or finite differences."""
     g = s.cotangent()
     y, found = s.pull(s.args, g)
     if s.reference is None:
-        truth = list(_differences(one_device.compiled(s.op), s.wide, g))
+        truth = list(_differences(one_device.compiled(s.op), s.args_in_float64, g))
     else:
         try:
-            values, gradients = one_device.compiled(partial(_pull, s.reference))(s.wide, g)
+            values, gradients = one_device.compiled(partial(_pull, s.reference))(
+                s.args_in_float64, g
+            )
             truth = [(each, np.zeros(())) for each in gradients]
         except jax.errors.TracerArrayConversionError:  # a NumPy function
             with one_device.cpu_with_float64():
-                values, truth = s.reference(s.wide), list(_differences(s.reference, s.wide, g))
+                values, truth = (
+                    s.reference(s.args_in_float64),
+                    list(_differences(s.reference, s.args_in_float64, g)),
+                )
         for a, b in zip(y, values, strict=True):
             _compare("the value", a, b, _tolerance(a, *s.args))
     for name, a, (b, noise) in zip(s.names, found, truth, strict=True):
@@ -147,11 +154,13 @@ def gradient(s: Subject) -> None:
 def linearity(s: Subject) -> None:
     """A sum of cotangents gives the sum of their gradients, however large they are."""
     g, h = s.cotangent(), s.cotangent(1)
-    of_g, of_h = (list(map(as_float64, s.pull_wide(s.wide, each)[1])) for each in (g, h))
+    of_g, of_h = (
+        list(map(as_float64, s.pull_in_float64(s.args_in_float64, each)[1])) for each in (g, h)
+    )
     for a, b in ((-3, 1), (2.0**20, 0), (0, 2.0**-20)):
         mix = partial(jax.tree.map, lambda x, y, a=a, b=b: a * x + b * y)
         what = f"under the cotangent {a:g}·g + {b:g}·h, the gradient"
-        s.compare(what, s.pull_wide(s.wide, mix(g, h))[1], mix(of_g, of_h))
+        s.compare(what, s.pull_in_float64(s.args_in_float64, mix(g, h))[1], mix(of_g, of_h))
 
 
 def dtypes(s: Subject) -> None:
@@ -170,7 +179,7 @@ def dtypes(s: Subject) -> None:
 
 
 def zero_cotangent(s: Subject) -> None:
-    """It gives a zero gradient, also with an array at 0 or -1, where slopes tend to be infinite."""
+    """A zero cotangent gives a zero gradient, also at 0 or -1, where poles tend to lie."""
     zeros = partial(jax.tree.map, np.zeros_like)
     points = {"": s.args}
     for k, x in enumerate(s.args):
@@ -187,13 +196,13 @@ def zero_cotangent(s: Subject) -> None:
 
 def vmap(s: Subject) -> None:
     """Both orders of `vmap` and `grad` match a loop, with each argument mapped in turn, and all."""
-    count, stack = len(s.args), partial(jax.tree.map, lambda *lanes: np.stack(lanes))
+    count, stack = len(s.args), partial(jax.tree.map, lambda *elements: np.stack(elements))
     cotangents = s.cotangent(), s.cotangent(1)
     for mapped in dict.fromkeys([*((k,) for k in range(count)), tuple(range(count))]):
         axes = [0 if k in mapped else None for k in range(count)]
-        other = [x * (15 / 16) if k in mapped else x for k, x in enumerate(s.wide)]
-        y, grads = stack(*map(s.pull_wide, (s.wide, other), cotangents))
-        args = [x if k in mapped else x[0] for k, x in enumerate(stack(s.wide, other))]
+        other = [x * (15 / 16) if k in mapped else x for k, x in enumerate(s.args_in_float64)]
+        y, grads = stack(*map(s.pull_in_float64, (s.args_in_float64, other), cotangents))
+        args = [x if k in mapped else x[0] for k, x in enumerate(stack(s.args_in_float64, other))]
         summed = [x if k in mapped else x.sum(0) for k, x in enumerate(grads)]
         over = ", ".join(s.names[k] for k in mapped)
         for order, fun, expected in (
@@ -211,30 +220,35 @@ def second_derivative(s: Subject) -> None:
     g = s.cotangent()
 
     @jax.grad
-    def slopes(args: Arrays) -> Any:
+    def first_derivative(args: Arrays) -> Any:
         # With the second term, the cotangent depends on the result.
         return sum((a * y + jnp.tanh(y)).sum() for a, y in zip(g, s.op(args), strict=True))
 
     @one_device.compiled
     def both(args: Arrays, v: Arrays) -> tuple[Arrays, Arrays]:
-        return jax.vjp(slopes, args)[1](v)[0], jax.jvp(slopes, (args,), (v,))[1]
+        return jax.vjp(first_derivative, args)[1](v)[0], jax.jvp(first_derivative, (args,), (v,))[1]
 
     with jax.enable_x64(True):
-        if any(y.dtype != np.float64 for y in jax.eval_shape(s.op, s.wide)):
+        if any(y.dtype != np.float64 for y in jax.eval_shape(s.op, s.args_in_float64)):
             raise AssertionError("finite differences need float64 results")
-    v = [np.asarray(a * power_of_two(x)) for a, x in zip(_uneven(s.args, 2), s.wide, strict=True)]
-    first = one_device.compiled(slopes)
+    v = [
+        np.asarray(a * power_of_two(x))
+        for a, x in zip(_uneven(s.args, 2), s.args_in_float64, strict=True)
+    ]
+    first = one_device.compiled(first_derivative)
 
     @cache
     def moved(t: float) -> Arrays:
-        return list(map(as_float64, first([x + t * a for x, a in zip(s.wide, v, strict=True)])))
+        return list(
+            map(as_float64, first([x + t * a for x, a in zip(s.args_in_float64, v, strict=True)]))
+        )
 
-    for k, (name, *found) in enumerate(zip(s.names, *both(s.wide, v), strict=True)):
+    for k, (name, *found) in enumerate(zip(s.names, *both(s.args_in_float64, v), strict=True)):
         largest = np.abs(moved(0)[k][np.isfinite(moved(0)[k])]).max(initial=0)
         truth = central_difference(partial(lambda k, t: moved(t)[k], k), 2.0**-16, 8 * largest)
         for mode, a in zip(("reverse", "forward"), found, strict=True):
             what = f"in {mode} mode, the derivative of the gradient by {name}"
-            _compare(what, a, truth.slope, 4e-6, truth.error)
+            _compare(what, a, truth.derivative, 4e-6, truth.error)
 
 
 CHECKS = {

@@ -32,8 +32,8 @@ def value_and_slope(fun: Callable[[Any], Any], x: Floats) -> tuple[Floats, Float
         y, pull_back = jax.vjp(fun, x)
         return y, pull_back(jnp.ones_like(y))[0]
 
-    y, slope = jax.jit(both)(x)
-    return np.asarray(y), np.asarray(slope)
+    y, derivative = jax.jit(both)(x)
+    return np.asarray(y), np.asarray(derivative)
 
 
 def absolute_below(dtype: Any) -> float:
@@ -43,16 +43,16 @@ def absolute_below(dtype: Any) -> float:
 
 
 def ulp_error(found: Floats, exact: Floats, floor: Floats | float = 0.0) -> Floats:
-    """How far `found` lies from `exact`, in steps of the dtype of `found`.
+    """How far `found` lies from `exact`, in ulp of the dtype of `found`.
 
-    The step stops shrinking at `floor`, and at 1e-30 or the smallest normal number: there the
+    The ulp stops shrinking at `floor`, and at 1e-30 or the smallest normal number: there the
     error is absolute. A result that overflows, or is NaN, where `exact` does has error 0. Any
     other NaN has error NaN.
     """
     limits, least = jnp.finfo(found.dtype), absolute_below(found.dtype)
     with np.errstate(all="ignore"):
         size = np.clip(np.maximum(np.abs(exact), floor), least, float(limits.max))
-        step = np.exp2(np.floor(np.log2(size))) * float(limits.eps)
-        wide, rounded = as_float64(found), as_float64(exact.astype(found.dtype))
-        agree = (np.isinf(wide) & (wide == rounded)) | (np.isnan(wide) & np.isnan(exact))
-        return np.where(agree, 0.0, np.abs(wide - exact) / step)
+        ulp = np.exp2(np.floor(np.log2(size))) * float(limits.eps)
+        upcast, rounded = as_float64(found), as_float64(exact.astype(found.dtype))
+        agree = (np.isinf(upcast) & (upcast == rounded)) | (np.isnan(upcast) & np.isnan(exact))
+        return np.where(agree, 0.0, np.abs(upcast - exact) / ulp)

@@ -1,7 +1,5 @@
 """Ranks, axes and masks."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -32,7 +30,7 @@ def drop_axes(x: Array, axes: Axes, keepdims: bool) -> Array:
 
 
 def restore_axes(g: Array, axes: Axes, keepdims: bool) -> Array:
-    """The widened cotangent of a statistic, with its reduced axes back at length 1."""
+    """The cotangent of a statistic, upcast, and with its reduced axes back at length 1."""
     return widen(g if keepdims else lax.expand_dims(g, axes))
 
 
@@ -47,12 +45,12 @@ def one_or_nan(valid: Array, template: Array) -> Array:
     return flag / flag  # a constant NaN would alarm `jax_debug_nans`
 
 
-def is_static(*sizes: Any) -> bool:
+def is_static(*sizes: object) -> bool:
     """Whether the sizes are known numbers, not the symbols of `jax.export`."""
     return all(isinstance(size, int) for size in sizes)
 
 
-def sum_to_shape(x: Array, shape: tuple[Any, ...]) -> Array:
+def sum_to_shape(x: Array, shape: tuple[int, ...]) -> Array:
     """Sums `x` over the axes along which an array of `shape` was broadcast to it."""
     extra = x.ndim - len(shape)
     stretched = [i for i, n in enumerate(shape, extra) if n != x.shape[i]]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import AbstractValue
 
 DType = np.dtype[Any]
 
@@ -15,12 +16,12 @@ def is_float(x: Array) -> bool:
     return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.floating))
 
 
-def is_inexact(aval: Any) -> bool:
+def is_inexact(aval: AbstractValue) -> bool:
     """Whether a JAX type is that of real or complex floats. A token's has no dtype."""
     return bool(jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact))
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> bool:
     """Whether `x` is an array of random keys."""
     return isinstance(x, Array) and bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
@@ -28,8 +29,8 @@ def is_key(x: Any) -> bool:
 def float_type(*data: Array | None) -> DType:
     """The dtype of an op's result, under any promotion setting.
 
-    It is the widest floating dtype of the data. Python scalars, integers and booleans
-    have no say; with nothing else they give JAX's default float.
+    It is the most precise floating dtype of the data. Python scalars, integers and booleans do not
+    affect it; with nothing else they give JAX's default float.
     """
     floats = [jax.typeof(x) for x in data if x is not None and is_float(x)]
     dtypes = {x.dtype for x in floats if not x.weak_type} or {x.dtype for x in floats}
@@ -45,5 +46,10 @@ def wide_type(*data: Array | None) -> DType:
 
 
 def widen(x: Array) -> Array:
-    """`x` in the dtype in which an op on it computes."""
+    """Upcasts `x` to the dtype in which an op on it computes, which is float32 at least."""
     return x.astype(wide_type(x))
+
+
+def widen_if_float(x: Array) -> Array:
+    """A float in float32 at least, and any other array as it is."""
+    return widen(x) if is_float(x) else x

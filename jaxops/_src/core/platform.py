@@ -1,4 +1,4 @@
-"""What serves one compiler in the layers below `numerics.platform`, which has the rest."""
+"""Workarounds for one compiler that are needed below `numerics.platform`, which has the rest."""
 
 import jax.numpy as jnp
 from jax import Array, lax

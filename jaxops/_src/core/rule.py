@@ -14,12 +14,14 @@ from jax.custom_derivatives import SymbolicZero
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import false_like, sum_to_shape
 from jaxops._src.core.dtypes import is_float
+from jaxops._src.core.marks import OWN_RULE, Note, UserRule, marked
 from jaxops._src.core.scans import keep_rules, keep_rules_in_jvp
-from jaxops._src.core.selective import Live, plain_vjp, selective_vjp
+from jaxops._src.core.selective import Argnums, plain_vjp, selective_vjp
 from jaxops._src.core.sharding import plainly_sharded, shard_like, vary_together
 
 Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[..., Sequence[Any]]
+_Inputs = Sequence[Array | None]
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -44,7 +46,7 @@ def forward_mode(fun: Any = None) -> Any:
     JAX refuses forward mode on a `custom_vjp`. Inside `with forward_mode():` each op is a
     `custom_jvp` whose tangent is the transpose of its backward rule, so both modes agree,
     at kinks too. `jax.hessian` needs no context. Train outside it: reverse mode still
-    works inside, but keeps more memory and loses the guard for zero cotangents.
+    works inside, but takes more memory and loses the guard for zero cotangents.
 
     Args:
         fun: A function to wrap, so that the ops that it calls are in forward mode, whoever
@@ -80,12 +82,12 @@ def public(op: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]
 
 
 def _arrays(tree: Any) -> Any:
-    """JAX hands constants back as Python or NumPy numbers; rules are written for arrays."""
+    """Converts the leaves to arrays, since JAX passes constants as Python or NumPy numbers."""
     return jax.tree.map(jnp.asarray, tree)
 
 
 def _as_one_step(fun: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Under `disable_jit`, lets `jax_debug_nans` see the results, and no discarded branch."""
+    """Calls `fun`. Under `disable_jit`, `jax_debug_nans` sees its results but no intermediate."""
     with jax.debug_nans(False):
         results = fun(*args, **options)
     return jax.tree.map(jnp.copy, results)
@@ -96,16 +98,18 @@ def take_selectors(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in SELECTORS if name in options}
 
 
-def compiled(fun: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(fun: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
     """Jits `fun`. Positional arguments, `where=` and `labels=` are traced; the rest are static.
 
-    An eager call becomes one dispatch, and under an outer `jit` the wrapper disappears.
+    An eager call becomes one dispatch, and under an outer `jit` the wrapper disappears. One with a
+    `name` stays in the jaxpr, where a transform can find it.
     """
 
     def op(options: tuple[tuple[str, Any], ...], *args: Any, **selectors: Any) -> Any:
         return _as_one_step(fun, *_arrays(args), **_arrays(selectors), **dict(options))
 
-    jitted = jax.jit(op, static_argnums=0, inline=True)
+    op.__name__ = name or op.__name__
+    jitted = jax.jit(op, static_argnums=0, inline=name is None)
 
     def call(*args: Any, **options: Any) -> Any:
         selectors = take_selectors(options)
@@ -122,24 +126,27 @@ def differentiable(
     reads_all: bool = False,
     selective: bool = False,
     cached: bool = True,
+    unguarded: Backward | None = None,
     transposes: Callable[..., bool] | None = None,
 ) -> Callable[..., Any]:
     """Builds an op from its rule. Keywords go to both functions, as in `compiled`.
 
     Args:
-        forward: `(*args, **options) -> (y, saved)`. Each argument is an array, `None` or a named
-            tuple of those. The arguments and `saved` are all that is kept for the backward pass.
-            Second derivatives differentiate the formula of `saved`, so it must be safe to
+        forward: `(*args, **options) -> (y, residuals)`. Each argument is an array, `None` or a
+            named tuple of those. Only the arguments and `residuals` are saved for the backward
+            pass. Second derivatives differentiate the formula of `residuals`, so it must be safe to
             differentiate; they follow the rule for `y`.
-        backward: `(g, saved, *args, **options) -> cotangents`, laid out like `args`. A cotangent
-            may be of a wider dtype and a broadcast shape; it is summed, then rounded once.
+        backward: `(g, residuals, *args, **options) -> cotangents`, laid out like `args`. A
+            cotangent may be upcast and have a broadcast shape; it is summed, then rounded once.
         has_aux: `y` is a pair, whose second part carries no gradient and has none in `g`.
-        reads_all: Every part of `y` is computed from all inputs, which saves tying it to them.
-        selective: The rule skips work that no one asked for, as `selective_vjp` describes. Both
-            functions get `learned=`, a flag for each argument that is differentiated. Higher
-            derivatives may ask for others, so `backward` also gets `prepared=`, which says
-            whether `forward` had the same flags.
+        reads_all: Every part of `y` is computed from all inputs, so `mapped_with` is not needed.
+        selective: The rule skips gradients that are not needed, as `selective_vjp` describes. Both
+            functions get `differentiated=`, which has a flag in the place of each array of `args`.
+            Higher derivatives may differentiate other arguments, so `backward` also gets
+            `prepared=`, which says whether `forward` had the same flags.
         cached: Whether the op is jitted. One whose options are new in each call should not be.
+        unguarded: For a rule that the contract does not bind: `backward` as its author wrote it,
+            from which the transforms find out whether it is linear.
         transposes: For a rule that may not be linear in `g`. It is called as `backward` is, after a
             flag for forward mode, and says whether it is. If not, second derivatives follow the
             formula of `y`.
@@ -153,87 +160,107 @@ def differentiable(
             (plainly_sharded(args), selectors), lambda x: x is None
         )
 
-        def call(fun: Callable[..., Any], inputs: Sequence[Any], *first: Any, **hints: Any) -> Any:
+        def call(fun: Callable[..., Any], inputs: _Inputs, *first: Any, **hints: Any) -> Any:
             args, selectors = structure.unflatten(_arrays(inputs))
             return fun(
                 *_arrays(first), *args, **selectors, **options, **(hints if selective else {})
             )
 
-        def learned(live: Live) -> Any:
-            return structure.unflatten([i in live for i in range(structure.num_leaves)])[0]
+        def as_flags(argnums: Argnums) -> Any:
+            return structure.unflatten([i in argnums for i in range(structure.num_leaves)])[0]
 
-        def value(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
-            y, saved = call(forward, inputs, learned=learned(live))
+        def value(inputs: _Inputs, argnums: Argnums) -> tuple[Any, Any]:
+            y, residuals = call(forward, inputs, differentiated=as_flags(argnums))
             if reads_all or (not transposes and sum(x is not None for x in inputs) == 1):
-                return y, saved
+                return y, residuals
             if has_aux:
-                return (mapped_with(inputs, y[0]), y[1]), saved
-            return mapped_with(inputs, y), saved
+                return (mapped_with(inputs, y[0]), y[1]), residuals
+            return mapped_with(inputs, y), residuals
 
         def cotangents(
-            g: Any, saved: Any, inputs: Sequence[Any], live: Live, prepared: bool = True
+            g: Any, residuals: Any, inputs: _Inputs, argnums: Argnums, prepared: bool = True
         ) -> tuple[Array | None, ...]:
-            def asked_for() -> list[Array | None]:  # a NaN in the others must raise no alarm
-                hints = {"learned": learned(live), "prepared": prepared}
-                raw = call(backward, inputs, g[0] if has_aux else g, saved, **hints)
+            # The cotangents of constant inputs are dropped here, so that a NaN in one of them does
+            # not alarm `jax_debug_nans`.
+            def asked_for() -> list[Array | None]:
+                hints = {"differentiated": as_flags(argnums), "prepared": prepared}
+                raw = call(backward, inputs, g[0] if has_aux else g, residuals, **hints)
                 raw = structure.flatten_up_to((tuple(raw), no_gradients))
-                return [x if i in live else None for i, x in enumerate(raw)]
+                return [x if i in argnums else None for i, x in enumerate(raw)]
 
             return tuple(map(_fit, _as_one_step(asked_for), _arrays(inputs)))
 
-        def linear(in_forward_mode: bool, g: Any, saved: Any, inputs: Sequence[Any]) -> bool:
+        def linear(in_forward_mode: bool, g: Any, residuals: Any, inputs: _Inputs) -> bool:
             return not transposes or call(
-                functools.partial(transposes, in_forward_mode), inputs, g, saved
+                functools.partial(transposes, in_forward_mode), inputs, g, residuals
             )
 
-        y = _custom_derivatives(value, cotangents, selective, linear)(*vary_together(inputs))
+        inputs = list(vary_together(inputs))
+        note, types = OWN_RULE, jax.tree.map(jax.typeof, inputs)
+
+        def users_backward(rule: Backward) -> tuple[Any, int]:
+            y, residuals = jax.eval_shape(lambda inputs: value(inputs, ()), types)
+            trace = jax.make_jaxpr(lambda g, residuals, inputs: call(rule, inputs, g, residuals))
+            return trace(y, residuals, types), len(jax.tree.leaves(y))
+
+        if unguarded:
+            note = UserRule("jaxops.user_rule")
+            note.backward = functools.partial(users_backward, unguarded)
+        y = _custom_derivatives(value, cotangents, selective, note, linear)(*inputs)
         return (y[0], lax.stop_gradient(y[1])) if has_aux else y
 
     return compiled(op) if cached else op
 
 
 def _custom_derivatives(
-    value: Forward, cotangents: Backward, selective: bool, linear: Callable[..., bool]
+    value: Forward, cotangents: Backward, selective: bool, note: Note, linear: Callable[..., bool]
 ) -> Callable[..., Any]:
     """A `custom_vjp` whose forward pass is a `custom_jvp`, the transpose of the same rule."""
     in_forward_mode = _forward_mode.value
 
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-    def follow_rule(live_in_forward: Live, y: Any, saved: Any, inputs: Sequence[Any]) -> Any:
+    def follow_rule(forward_argnums: Argnums, y: Any, residuals: Any, inputs: _Inputs) -> Any:
+        marked(note)
         return y
 
     @functools.partial(follow_rule.defjvp, symbolic_zeros=True)
-    def _(live_in_forward: Live, primals: Any, tangents: Any) -> tuple[Any, Any]:
-        (y, saved, inputs), (dy, _, dinputs) = primals, tangents
-        result = keep_rules_in_jvp(lambda: follow_rule(live_in_forward, *primals))
-        if not linear(in_forward_mode, y, saved, inputs):
+    def _(forward_argnums: Argnums, primals: Any, tangents: Any) -> tuple[Any, Any]:
+        (y, residuals, inputs), (dy, _, dinputs) = primals, tangents
+        result = keep_rules_in_jvp(lambda: follow_rule(forward_argnums, *primals))
+        if not linear(in_forward_mode, y, residuals, inputs):
             return result, dy
-        # Only live tangents: the infinite slope of a constant must not meet a zero.
-        live = [i for i, t in enumerate(dinputs) if not isinstance(t, SymbolicZero | None)]
-        live = [i for i in live if is_float(inputs[i])]
+        # Use only the tangents of differentiated inputs. The partial derivative by a constant input
+        # may be infinite, and would give NaN with that input's zero tangent.
+        argnums = [i for i, t in enumerate(dinputs) if not isinstance(t, SymbolicZero | None)]
+        argnums = [i for i in argnums if is_float(inputs[i])]
 
         def pull_back(g: Any) -> list[Array]:
-            found = cotangents(g, saved, inputs, tuple(live), tuple(live) == live_in_forward)
-            return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in live]
+            found = cotangents(
+                g, residuals, inputs, tuple(argnums), tuple(argnums) == forward_argnums
+            )
+            return [jnp.zeros_like(inputs[i]) if found[i] is None else found[i] for i in argnums]
 
-        dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in live])[0]
+        dy = jax.vjp(pull_back, jax.tree.map(jnp.ones_like, y))[1]([dinputs[i] for i in argnums])[0]
         return result, dy
 
-    def followed(inputs: Sequence[Any], live: Live) -> tuple[Any, Any]:
-        y, saved = value(inputs, live)
-        return follow_rule(live, y, saved, inputs), saved
+    def followed(inputs: _Inputs, argnums: Argnums) -> tuple[Any, Any]:
+        y, residuals = value(inputs, argnums)
+        return follow_rule(argnums, y, residuals, inputs), residuals
+
+    def primal(*inputs: Any) -> Any:
+        return jax.tree.map(functools.partial(marked, note), value(inputs, ())[0])
 
     if in_forward_mode:
         return lambda *inputs: keep_rules(lambda: followed(inputs, ())[0])
-    return (selective_vjp if selective else plain_vjp)(value, followed, cotangents)
+    return (selective_vjp if selective else plain_vjp)(primal, value, followed, cotangents)
 
 
 def mapped_with(inputs: Sequence[Array | None], y: Any) -> Any:
     """The same outputs, each of which `vmap` maps as soon as it maps one of the inputs.
 
-    The lanes would share an output that ignores the mapped input. Its cotangent would be their
-    sum, and the backward rule would count that sum again in every lane. So each output gets to
-    depend on an empty slice of each input, which the compiler removes.
+    An output that ignores the mapped input would have no batch axis. Its cotangent would be the sum
+    over the batch, and the backward rule would count that sum again for every batch element. So
+    each output is made to depend on an empty slice of each input, which the compiler removes.
     """
     arrays = [jnp.asarray(x) for x in inputs if x is not None]
     never = functools.reduce(operator.or_, map(false_like, arrays), jnp.zeros((), bool))
@@ -248,14 +275,14 @@ def _fit(cotangent: Array | None, arg: Array | None) -> Array | None:
 
 
 @jax.custom_jvp
-def chain(g: Array, slope: Array) -> Array:
-    """`g * slope`, where a zero cotangent gives zero even if the slope is not finite."""
-    return jnp.where(g == 0, 0, g * slope)
+def chain(g: Array, partial: Array) -> Array:
+    """`g * partial`, where a zero cotangent gives 0 even if that derivative is not finite."""
+    return jnp.where(g == 0, 0, g * partial)
 
 
 @chain.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # The derivative of the `where` above would make every Hessian vanish at an optimum.
-    (g, slope), (dg, dslope) = primals, tangents
-    guarded = jnp.where((g == 0) & ~jnp.isfinite(slope), 0, slope)
-    return keep_rules_in_jvp(lambda: chain(g, slope)), dg * guarded + g * dslope
+    (g, partial), (dg, dpartial) = primals, tangents
+    guarded = jnp.where((g == 0) & ~jnp.isfinite(partial), 0, partial)
+    return keep_rules_in_jvp(lambda: chain(g, partial)), dg * guarded + g * dpartial

@@ -13,8 +13,8 @@ _DROPS_RULES = jax.__version_info__ < (0, 12, 1)
 def keep_rules(compute: Callable[[], _Result]) -> _Result:
     """`compute()`, for the forward pass of an op, which calls a `custom_jvp`.
 
-    When those versions have differentiated a `scan`, they move what is the same in all steps out of
-    the loop, and thereby replace each `custom_jvp` by its formula. They leave a checkpoint whole.
+    After differentiating a `scan`, those versions hoist loop-invariant equations out of it, and
+    thereby replace each `custom_jvp` by its formula. They leave a checkpoint whole.
     """
     return jax.checkpoint(compute, prevent_cse=False)() if _DROPS_RULES else compute()
 

@@ -8,28 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad
 
 from jaxops._src.core.dtypes import is_float
 from jaxops._src.core.scans import keep_rules
 
-#: The places, among an op's flattened inputs, of those that are differentiated.
-Live = tuple[int, ...]
-#: The name by which a `jax.checkpoint` can keep what such a rule saves.
-SAVED = "jaxops.saved"
+#: The indices of the differentiated inputs, among an op's flattened inputs.
+Argnums = tuple[int, ...]
+#: The `checkpoint_name` of a selective rule's residuals, by which a checkpoint policy can save
+#: them.
+RESIDUALS = "jaxops.saved"
 
-_Value = Callable[[Sequence[Any], Live], tuple[Any, Any]]
+_Value = Callable[[Sequence[Array | None], Argnums], tuple[Any, Any]]
+_Function = Callable[..., Any]
 _ABSENT = (0, 0, 0)
 
-# JAX stores one structure of residuals for each traced `custom_vjp`, even if that is differentiated
-# in several ways. So whatever differs between those ways is written in the shapes of empty arrays.
+# JAX stores one pytree structure of residuals for each traced `custom_vjp`, even if it is
+# differentiated by several sets of inputs. So whatever depends on that set is encoded in the shapes
+# of empty arrays.
 
 
 def _packed(tree: Any) -> Any:
     absent = jnp.zeros(_ABSENT, bool)
     return jax.tree.map(
-        lambda x: absent if x is None else checkpoint_name(x, SAVED),
+        lambda x: absent if x is None else checkpoint_name(x, RESIDUALS),
         tree,
         is_leaf=lambda x: x is None,
     )
@@ -45,12 +48,14 @@ def differentiated_as(fun: Callable[..., Any], twin: Callable[..., Any]) -> Call
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         leaves, structure = jax.tree.flatten(primals)
         given = enumerate(jax.tree.leaves(tangents))
-        moving = {i: t for i, t in given if not isinstance(t, SymbolicZero)}
+        nonzero = {i: t for i, t in given if not isinstance(t, SymbolicZero)}
 
-        def of_moving(moved: dict[int, Any]) -> Any:
-            return twin(*jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values()))
+        def of_differentiated(differentiated: dict[int, Any]) -> Any:
+            return twin(
+                *jax.tree.unflatten(structure, (dict(enumerate(leaves)) | differentiated).values())
+            )
 
-        return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+        return jax.jvp(of_differentiated, ({i: leaves[i] for i in nonzero},), (nonzero,))
 
     joined = jax.custom_jvp(lambda *args: fun(*args))
     joined.defjvp(jvp, symbolic_zeros=True)
@@ -68,81 +73,82 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     return with_derivatives_of(*primals), tangents[0].astype(primals[1].dtype)
 
 
-def _live(flags: Sequence[Array]) -> Live:
+def _argnums(flags: Sequence[Array]) -> Argnums:
     return tuple(i for i, flag in enumerate(flags) if flag.shape[1])
 
 
-def _unmarked(marked: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+def _unmarked(marked: Sequence[CustomVJPPrimal | None]) -> tuple[list[Array | None], list[Array]]:
     """The inputs of a forward rule, and a flag for each: whether it is differentiated."""
     flags = [x is not None and x.perturbed and is_float(x.value) for x in marked]
     empty = {flag: jnp.zeros((0, int(flag)), bool) for flag in sorted(set(flags))}
-    return [x and x.value for x in marked], [empty[flag] for flag in flags]
+    return [None if x is None else x.value for x in marked], [empty[flag] for flag in flags]
 
 
-def plain_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> Any:
-    """As `selective_vjp`, but only `backward` learns what is differentiated, and `g` is whole."""
+def plain_vjp(primal: _Function, value: _Value, followed: _Value, backward: _Function) -> Any:
+    """As `selective_vjp`, but only `backward` gets the argnums, and `g` has zeros for `None`."""
 
-    def forward(*marked: Any) -> tuple[Any, Any]:
+    def forward(*marked: CustomVJPPrimal | None) -> tuple[Any, Any]:
         inputs, flags = _unmarked(marked)
-        y, saved = keep_rules(lambda: followed(inputs, ()))
-        return y, (saved, inputs, flags)
+        y, residuals = keep_rules(lambda: followed(inputs, ()))
+        return y, (residuals, inputs, flags)
 
-    def pull_back(kept: Any, g: Any) -> Any:
-        saved, inputs, flags = kept
+    def pull_back(packed: Any, g: Any) -> Any:
+        residuals, inputs, flags = packed
         g = jax.tree.map(
             lambda x: ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x, g
         )
-        return backward(g, saved, inputs, _live(flags))
+        return backward(g, residuals, inputs, _argnums(flags))
 
-    op = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
+    op = jax.custom_vjp(primal)
     op.defvjp(forward, pull_back, symbolic_zeros=True)
     return op
 
 
-def selective_vjp(value: _Value, followed: _Value, backward: Callable[..., Any]) -> Any:
+def selective_vjp(primal: _Function, value: _Value, followed: _Value, backward: _Function) -> Any:
     """The op, as a function of its flattened inputs.
 
     Args:
-        value: `(inputs, live) -> (y, saved)`. With `None` taken for a leaf, the structure of
-            `saved` must not depend on `live`.
-        followed: The same, in the form that higher derivatives differentiate. First derivatives
-            do not run it, because it would keep unused results from being pruned.
-        backward: `(g, saved, inputs, live) -> cotangents`, where `g` is `None` for unused results.
+        primal: `(*inputs) -> y`, for a call that is not differentiated.
+        value: `(inputs, argnums) -> (y, residuals)`. With `None` taken for a leaf, the structure of
+            `residuals` must not depend on `argnums`.
+        followed: The same, as higher derivatives should differentiate it. First derivatives do
+            not run it, because it would keep unused results from being pruned.
+        backward: `(g, residuals, inputs, argnums) -> cotangents`. `g` is `None` for unused results.
     """
 
-    def forward(*marked: Any) -> tuple[Any, Any]:
+    def forward(*marked: CustomVJPPrimal | None) -> tuple[Any, Any]:
         inputs, flags = _unmarked(marked)
-        live = _live(flags)
-        both = differentiated_as(lambda *x: value(x, live), lambda *x: followed(x, live))
-        y, saved = keep_rules(lambda: both(*inputs))
-        return y, (_packed(saved), inputs, flags)
+        argnums = _argnums(flags)
+        both = differentiated_as(lambda *x: value(x, argnums), lambda *x: followed(x, argnums))
+        y, residuals = keep_rules(lambda: both(*inputs))
+        return y, (_packed(residuals), inputs, flags)
 
-    def pull_back(kept: Any, g: Any) -> Any:
-        saved, inputs, flags = kept
+    def pull_back(packed: Any, g: Any) -> Any:
+        residuals, inputs, flags = packed
         g = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, g)
-        return backward(g, _unpacked(saved), inputs, _live(flags))
+        return backward(g, _unpacked(residuals), inputs, _argnums(flags))
 
-    op = jax.custom_vjp(lambda *inputs: value(inputs, ())[0])
+    op = jax.custom_vjp(primal)
     op.defvjp(forward, pull_back, symbolic_zeros=True)
     return op
 
 
 @jax.custom_jvp
 def is_differentiated(x: Array) -> Any:
-    """Whether `x` is, for code outside a rule. The compiler sees a constant."""
+    """Whether `x` is differentiated, for code outside a rule. The compiler sees a constant."""
     return jnp.zeros((), bool)
 
 
 is_differentiated.defjvp(lambda x, dx: (jnp.ones((), bool), np.zeros((), jax.dtypes.float0)))
 
 
-def is_seen_differentiated(*arrays: Any) -> bool:
-    """Whether one of the arrays is, as far as that is in sight. A `jit` or a loop hides it."""
+def is_seen_differentiated(*arrays: object) -> bool:
+    """Whether one of the arrays is differentiated. A `jit` or a loop in between hides that."""
     calls: list[None] = []
     probe = jax.custom_jvp(lambda *_: ())
 
     @probe.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
+    def _(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[tuple[()], tuple[()]]:
         calls.append(None)
         return (), ()
 

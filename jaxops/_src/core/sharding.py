@@ -1,11 +1,12 @@
 """What a hand-written rule needs to work under `shard_map` and on explicit meshes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import AbstractValue
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._src.core.dtypes import is_key
@@ -13,9 +14,19 @@ from jaxops._src.core.dtypes import is_key
 AxisName = Hashable | None
 
 
-def varying(x: Array) -> frozenset[Any]:
-    """The axes of a `shard_map` along which `x` may differ between devices."""
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
+def varying(x: Array | AbstractValue) -> frozenset[Any]:
+    """The axes of a `shard_map` along which an array, or any of a type, may differ."""
+    aval: Any = x if isinstance(x, AbstractValue) else jax.typeof(x)
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def vary(x: Array, names: Iterable[Hashable]) -> Array:
+    """`x`, marked as varying along these axes of a `shard_map` too."""
+    if missing := frozenset(names) - varying(x):
+        reduced = jax.typeof(x).manual_axis_type.reduced
+        for axes in (missing & reduced, missing - reduced):  # a cast takes one kind of axis
+            x = lax.pcast(x, tuple(sorted(axes, key=str)), to="varying")
+    return x
 
 
 def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
@@ -24,27 +35,27 @@ def vary_together(args: Sequence[Array | None]) -> tuple[Array | None, ...]:
     Done outside a `custom_vjp`, this makes JAX sum the gradient of a replicated argument
     across devices.
     """
-
-    def vary(x: Array) -> Array:
-        missing, reduced = names - varying(x), jax.typeof(x).manual_axis_type.reduced
-        for axes in (missing & reduced, missing - reduced):  # a cast takes one kind of axis
-            x = lax.pcast(x, tuple(sorted(axes, key=str)), to="varying")
-        return x
-
     names = frozenset().union(*(varying(x) for x in args if x is not None))
-    return tuple(None if x is None else vary(x) for x in args)
+    return tuple(None if x is None else vary(x, names) for x in args)
+
+
+def invariant(x: Array, names: Iterable[Hashable]) -> Array:
+    """Undoes `vary` for an array that is the same on all devices: they all take the first's."""
+    if not (axes := tuple(sorted(varying(x).intersection(names), key=str))):
+        return x
+    if is_key(x):
+        data = invariant(jax.random.key_data(x), axes)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return lax.psum(jnp.where(lax.axis_index(axes) == 0, x, jnp.zeros_like(x)), axes).astype(
+        x.dtype
+    )
 
 
 def vary_as(x: Array, template: Array) -> Array:
-    """Undoes `vary_together` for an array that was the template: all devices take the first's."""
-    names = tuple(sorted(varying(x) - varying(template), key=str))
-    if not names:
+    """Undoes `vary_together` for an array that was the template."""
+    if not (names := varying(x) - varying(template)):
         return x
-    if is_key(x):
-        data = vary_as(jax.random.key_data(x), template)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    x = lax.psum(jnp.where(lax.axis_index(names) == 0, x, jnp.zeros_like(x)), names).astype(x.dtype)
-    reduced = tuple(jax.typeof(template).manual_axis_type.reduced)
+    x, reduced = invariant(x, names), tuple(jax.typeof(template).manual_axis_type.reduced)
     return lax.pcast(x, reduced, to="reduced") if reduced else x
 
 
@@ -117,18 +128,25 @@ def max_across(x: Array, axis_name: AxisName) -> Array:
     return x if axis_name is None else lax.pmax(x, axis_name)
 
 
-def auto_partitioned(
-    fun: Callable[..., Any], args: Sequence[Any], out_layout: Sequence[Any]
-) -> Any:
-    """Calls `fun` with explicit mesh axes made automatic, and gives its result a layout.
+def on_automatic_axes(fun: Callable[..., Any], shardings: Any, *args: Any) -> Any:
+    """Calls `fun` with the explicit axes of a mesh made automatic. Its results get these shardings.
 
     Loops that slice and contract their operands have no one right explicit sharding.
     """
+    mesh = jax.tree.leaves(shardings)[-1].mesh
+    if not mesh.explicit_axes:
+        return fun(*args)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+def auto_partitioned(
+    fun: Callable[..., Any], args: Sequence[Any], out_layout: Sequence[Any]
+) -> Any:
+    """`on_automatic_axes` if an argument is split, for one result with this layout."""
     args = plainly_sharded(args)
     split = [x for x in jax.tree.leaves(args) if is_split(x)]
     if not split:
         return fun(*args)
-    mesh = jax.typeof(split[0]).sharding.mesh
-    sharding = NamedSharding(mesh, PartitionSpec(*_each_axis_once(out_layout)))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=sharding)(*args)
+    spec = PartitionSpec(*_each_axis_once(out_layout))
+    return on_automatic_axes(fun, NamedSharding(jax.typeof(split[0]).sharding.mesh, spec), *args)

@@ -1,35 +1,35 @@
-"""Traces the call that a user hands to a search, models and all."""
+"""Traces the call that a user hands to a finder, and names its inputs and outputs."""
 
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ref import AbstractRef
 
 from jaxops._src.core import arguments as check
-from jaxops._src.programs.control_flow import equations
-from jaxops._src.programs.jaxprs import traced
+from jaxops._src.jaxprs import transforms
+from jaxops._src.jaxprs.rewriting import ClosedJaxpr
 
 
-class Call(NamedTuple):
-    """A function with its arguments."""
+class TracedCall(NamedTuple):
+    """The jaxpr of a call, with the arrays to run it on."""
 
-    program: Any
+    jaxpr: ClosedJaxpr
     arrays: list[Any]
-    """Its inputs."""
+    """The inputs of the jaxpr."""
     names: list[str]
-    """What the user would call each."""
+    """What the user would call each input."""
     first: int
-    """How many of them belong to the first argument that has any."""
+    """How many inputs belong to the first argument that has any."""
     returned: int
-    """How many of its outputs are results. The others are what it updates in place."""
+    """How many outputs are results. The others are what the call updates in place."""
     caller: tuple[str, int]
     """The file and line that started the search."""
-    trace_again: Callable[[], Any]
+    trace_again: Callable[[], ClosedJaxpr]
     """Calls the function once more, and gives a new jaxpr."""
 
     @property
@@ -65,8 +65,8 @@ def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
     return found
 
 
-def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> Call:
-    """For the public function named `search`, which must call this directly."""
+def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> TracedCall:
+    """Traces a call for the finder named `search`, which must call this function directly."""
     check.function(search, "fun", fun)
     leaves, structure = jax.tree.flatten_with_path((args, kwargs))
     data = {i: x for i, (path, x) in enumerate(leaves) if _is_data(x) and not _is_setting(path, x)}
@@ -76,21 +76,24 @@ def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> Call:
         )
 
     def flat(data: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+        """Unflattening copies the models, so the call changes none of the user's own."""
         call = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
         before = dict(jax.tree.leaves_with_path(call))
         results = jax.tree.leaves(fun(*call[0], **call[1]))
         return list(filter(_is_data, results)), _updates(before, call)
 
-    program, (results, _) = jax.make_jaxpr(flat, return_shape=True)(data)
-    if any(isinstance(v.aval, AbstractRef) for eqn in equations(program) for v in eqn.invars):
-        raise TypeError(f"{search}: `fun` must not use a `jax.Ref`; pass and return arrays")
+    # A finder runs one equation at a time, and cannot follow a `Ref` from one to the next.
+    trace_once = partial(
+        transforms.trace, search, flat, data, is_output=_is_data, allows_local_refs=False
+    )
+    jaxpr, result_from = trace_once()
     paths, caller = [leaves[i][0] for i in data], inspect.stack(0)[2]
-    return Call(
-        program,
+    return TracedCall(
+        jaxpr,
         list(map(jnp.asarray, data.values())),
         list(map(_name, paths)),
         sum(path[:2] == paths[0][:2] for path in paths),
-        len(results),
+        len(result_from(jaxpr.out_avals)[0]),
         (caller.filename, caller.lineno),
-        lambda: traced(flat, [data]),
+        lambda: trace_once()[0],
     )

@@ -15,7 +15,7 @@ Words = tuple[str, str | None]
 _BY_ZERO = ("div", "rem")
 _POLES = ("log", "log1p", "rsqrt", "atanh", "lgamma", "digamma", "erf_inv", "pow", "integer_pow")
 
-#: What the line called, and the cure. The first match counts.
+#: The cure for a pole, by a function that the line called. The first match counts.
 AT_THE_EDGE = {
     "cholesky": "The matrix must be positive definite: add a small multiple of the identity.",
     "eigh": "The gradient of eigenvectors needs distinct eigenvalues. For a root, a log or another "
@@ -34,7 +34,7 @@ AT_THE_EDGE = {
     "div": "To divide a vector by its length, take `jaxops.normalize`. Otherwise replace the "
     "divisor, as in `a / jnp.where(b == 0, 1, b)`.",
 }
-#: The same where a zero cotangent met the slope, which these ops allow without `guard`.
+#: The same where a zero cotangent met the pole, which these ops allow without `guard`.
 UNDER_A_WHERE = {
     "sqrt": "`jaxops.sqrt` is safe under a `where`.",
     "log": "`jaxops.log` is safe under a `where`.",
@@ -82,7 +82,7 @@ OTHERS = {
     "infinite": "Put a finite number in the place of the inf, and select the result afterwards.",
     "index": "Check or clip the indices.",
     "float16": "float16 ends at 65504: compute in float32, as jaxops does, or in bfloat16.",
-    "fused": "Fused steps round differently. Clamp what must not round to below 0 or above 1.",
+    "fused": "Fused operations round differently. Clamp what must not round to below 0 or above 1.",
 }
 _CONVENTIONS = [
     *(AT_THE_EDGE[name] for name in AT_THE_EDGE.keys() - {"cholesky", "eigh", "svd"}),
@@ -99,7 +99,7 @@ def _number(x: object) -> str:
 
 
 def _computation(event: Event) -> str:
-    """With its operands, if one entry of each gives the result."""
+    """The event as a formula, with its operands if one entry of each gives the result."""
     if not event.is_elementwise:
         return f"{event.primitive}(...) = {_number(event.result.item())}"
     exponent = [event.place.eqn.params["y"]] if event.primitive == "integer_pow" else []
@@ -126,13 +126,13 @@ def _joined(*sentences: str | None) -> str | None:
 def _given(event: Event) -> str:
     result = _number(event.result.item())
     if event.primitive == "constant":
-        return f"A constant of the program holds {result}"
+        return f"A constant of the function holds {result}"
     entry = f" at index {event.index}" if event.index else ""
     return f"The input `{event.name}` already holds {result}{entry}"
 
 
 def guard_cure(meeting: Event) -> str:
-    """Where to put `guard`."""
+    """The cure that says where to put `guard`."""
     inner = inner_function(meeting.place)
     return OTHERS["inner guard"].format(inner) if inner else OTHERS["guard"]
 
@@ -199,19 +199,19 @@ def explain_mismatch(kind: str, source: Source) -> Words:
         cause = f"`{source.op}` keeps its convention here, which is not the limit of your function."
         return cause, _smooth_form(frozenset({source.op.rpartition(".")[2]}))
     if kind == "kinks":
-        cause = "This step has a kink, which another step undoes. Their slopes at it do not match."
+        cause = "This operation has a kink, which another undoes. Their derivatives do not match."
         return cause, SINGULAR["any"]
     if kind in ("rule", "custom_linear_solve"):
-        cause = f"The custom rule of `{source.function}` does not give the slope of its value here."
+        cause = f"The custom rule of `{source.function}` does not give its derivative here."
         return cause, "Correct the rule. `jaxops.testing.check_rule` checks it by itself."
     if kind == "shard_map":
-        cause = "Autodiff does not give the slope of this `shard_map`, which is one step here."
+        cause = "Autodiff does not give the derivative of this `shard_map`, taken as a whole."
         return cause, "To find the line, examine the function that it maps."
     if kind == "while":
-        cause = "This loop stops sooner here than nearby, and autodiff sees only its turns."
-        return cause, "Take one turn at least, or differentiate with `jax.lax.custom_root`."
+        cause = "This loop stops sooner here than nearby, and autodiff sees only its iterations."
+        return cause, "Iterate at least once, or differentiate with `jax.lax.custom_root`."
     if kind in ("select_n", "cond", "convert_element_type"):
-        cause = "A branch is taken only at this point, and autodiff gives the slope of that branch."
+        cause = "A branch is taken only at this point, and autodiff gives its derivative."
         return cause, f"{SINGULAR['root']} {SINGULAR['any'].replace('Write', 'Otherwise write')}"
     return f"The formula is singular at `{source.function}`.", _smooth_form(source.called)
 
@@ -287,6 +287,6 @@ def _explain(trail: Trail, source: Source, backward: bool, by_zero: bool) -> Wor
         cure = None
     cause = "The result is infinite" if np.isinf(event.result) else "The result is undefined"
     if backward:
-        cause = f"The slope of `{source.function}` is not finite here"
+        cause = f"The derivative of `{source.function}` is not finite here"
         cure = cure if by_zero else cure or OTHERS["pole"]
     return f"{cause}: {_computation(event)}.{later}", cure

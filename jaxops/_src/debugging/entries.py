@@ -8,49 +8,50 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops._src.debugging.calls import Call
+from jaxops._src.debugging.calls import TracedCall
 from jaxops._src.debugging.finding import rounded, written
 from jaxops._src.debugging.mismatches import Verdict
 from jaxops._src.debugging.nearby import Direction
-from jaxops._src.debugging.runs import Run, run_along
+from jaxops._src.debugging.runs import Recording, run_along
 from jaxops._src.debugging.tape import Tape
 
-#: A rule that ignores or clips its cotangent may be right for the first of these.
+#: The cotangents to try. A rule that ignores or clips its cotangent may be right for 1.
 _FACTORS = (1, 2, -2)
 
 
 class Entry(NamedTuple):
     """One entry of one of several arrays."""
 
-    place: int
+    array: int
+    """The position of its array among the others."""
     position: int
-    """In the flattened array."""
+    """Its index in the flattened array."""
 
     @classmethod
     def at(cls, arrays: Direction, position: int) -> "Entry":
-        """The one at a position in all the arrays, flattened and joined."""
-        for place, x in arrays.items():
+        """The entry at a position in all the arrays, flattened and joined."""
+        for i, x in arrays.items():
             if position < x.size:
-                return cls(place, position)
+                return cls(i, position)
             position -= x.size
         raise IndexError(position)
 
     def alone(self, arrays: Direction, value: complex) -> Direction:
         """An array that has this entry alone."""
-        x = np.zeros_like(arrays[self.place])
+        x = np.zeros_like(arrays[self.array])
         x.flat[self.position] = value
-        return {self.place: x}
+        return {self.array: x}
 
     def of(self, arrays: Direction) -> Any:
-        """Its value."""
-        return arrays[self.place].flat[self.position]
+        """The value of this entry."""
+        return arrays[self.array].flat[self.position]
 
     def name(self, arrays: Direction, names: Sequence[str], value: complex = 1) -> str:
-        """As in Python. Of a complex entry, an imaginary `value` picks the imaginary part."""
-        x = arrays[self.place]
+        """The entry as Python code. If it is complex, an imaginary `value` picks that part."""
+        x = arrays[self.array]
         index = list(map(int, np.unravel_index(self.position, x.shape)))
         part = (".imag" if value.imag else ".real") if np.iscomplexobj(x) else ""
-        return f"{names[self.place]}{index or ''}{part}"
+        return f"{names[self.array]}{index or ''}{part}"
 
 
 class Numbers(NamedTuple):
@@ -62,22 +63,23 @@ class Numbers(NamedTuple):
 
 
 class Suspects(NamedTuple):
-    """The steps that are blamed for a mismatch."""
+    """The records that are blamed for a mismatch."""
 
     paths: frozenset[Any]
+    """The `path` of each."""
     are_alone: bool
     """Whether the whole function shows their mismatch, and no kink beside it."""
 
-    def gap(self, run: Run, weights: Direction) -> float:
-        """Theirs, in another run or under other weights."""
+    def gap(self, run: Recording, weights: Direction) -> float:
+        """The gap that the suspects cause in another run, or under other weights."""
         whole, backward = run.compared(weights)
-        shares = (x for step, x in backward.shares if step.path in self.paths)
+        shares = (x for record, x in backward.shares if record.path in self.paths)
         return whole.gap if self.are_alone else sum(share.gap for share in shares)
 
-    def show(self, run: Run, weights: Direction) -> bool:
-        """Whether they are wrong there too, and nothing makes up for it."""
+    def show(self, run: Recording, weights: Direction) -> bool:
+        """Whether the suspects are wrong in that run too, and nothing makes up for it."""
         whole, backward = run.compared(weights)
-        shares = (x for step, x in backward.shares if step.path in self.paths)
+        shares = (x for record, x in backward.shares if record.path in self.paths)
         gap = sum(share.gap for share in shares if share.verdict != Verdict.RIGHT)
         return whole.verdict == Verdict.WRONG or 10 * abs(whole.gap) > abs(gap) > 0
 
@@ -102,16 +104,22 @@ def narrowed(whole: Direction, gap: Callable[[Direction], float]) -> Entry:
     return Entry.at(whole, int(left[0]))
 
 
-def _sides(run: Run, weights: Direction, length: float) -> Any:
+def _sides(run: Recording, weights: Direction, length: float) -> Any:
     """The derivative from each side that lies in the domain."""
     whole = run.compared(weights)[0]
-    return (whole.operands.slopes[1] + whole.limits) / length
+    return (whole.operands.quotients[1] + whole.limits) / length
 
 
 def _numbers(
-    call: Call, tape: Tape, run: Run, along: Direction, weights: Direction, by: Entry, name: str
+    call: TracedCall,
+    tape: Tape,
+    run: Recording,
+    along: Direction,
+    weights: Direction,
+    by: Entry,
+    name: str,
 ) -> Numbers:
-    """For a direction and weights that have one entry each. A second step tells the error."""
+    """The numbers for a direction and weights of one entry each. A second step gives the error."""
     step = by.of(along)
     length = step.real or step.imag
     gradient = run.gradient(run.compared(weights)[1].gradient)
@@ -146,26 +154,26 @@ def _units(x: Any) -> tuple[complex, ...]:
 
 
 def numbers_of_a_mismatch(
-    call: Call,
+    call: TracedCall,
     tape: Tape,
-    run: Run,
+    run: Recording,
     along: Direction,
     weights: Direction,
     suspects: Suspects,
 ) -> Numbers:
-    """Those of a derivative for which the suspects are wrong, if one is found."""
+    """The numbers of a derivative for which the suspects are wrong, if one is found."""
 
     def gap_along(one: Direction, part: Direction) -> float:
         return suspects.gap(run_along(call, tape, part, run.step_size), one)
 
     of = narrowed(weights, partial(suspects.gap, run))
-    for factor, unit in itertools.product(_FACTORS, _units(weights[of.place])):
+    for factor, unit in itertools.product(_FACTORS, _units(weights[of.array])):
         one = of.alone(weights, factor * unit.conjugate())
         if not suspects.show(run, one):
             continue
         by = narrowed(along, partial(gap_along, one))
         step = abs(by.of(along)) * (-1 if by.of(along).real < 0 else 1)
-        for way in _units(along[by.place]):
+        for way in _units(along[by.array]):
             single = by.alone(along, step * way)
             moved = run_along(call, tape, single, run.step_size)
             if suspects.show(moved, one):
@@ -176,9 +184,9 @@ def numbers_of_a_mismatch(
 
 
 def numbers_of_a_nan(
-    call: Call, tape: Tape, run: Run, along: Direction, weights: Direction, by: Entry
+    call: TracedCall, tape: Tape, run: Recording, along: Direction, weights: Direction, by: Entry
 ) -> Numbers:
-    """Those of a derivative by this entry that is not finite, if one is found."""
+    """The numbers of a derivative by this entry that is not finite, if one is found."""
     single = by.alone(along, by.of(along).real)
     run = run_along(call, tape, single, run.step_size)
 

@@ -17,10 +17,10 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.debugging import calls
-from jaxops._src.debugging.calls import Call
+from jaxops._src.debugging.calls import TracedCall
 from jaxops._src.debugging.places import Place, inner_function
-from jaxops._src.programs.guard.transform import guard
-from jaxops._src.programs.lines import OURS, frames_of, users_frame
+from jaxops._src.guard.transform import guard
+from jaxops._src.jaxprs.lines import OURS, frames_of, users_frame
 
 _VJP = inspect.unwrap(jax.vjp).__code__
 
@@ -37,12 +37,13 @@ class Site(NamedTuple):
     caller: tuple[str, int] | None
     """The first line outside JAX, which may be a library's."""
     line: tuple[str, int] | None
-    """The user's."""
+    """The user's own line."""
     depth: int
     """How many such calls that line has begun: 2 for the inner one of `grad(grad(f))`."""
 
 
-#: It is part of the key of each cache, so a `jit` traces anew, and keeps the user's trace apart.
+#: This context is part of the key of JAX's caches. So a `jit` traces anew under it, and the user's
+#: own later calls do not get the guarded trace.
 _guarded_site = jax.make_user_context(None)
 
 
@@ -51,7 +52,7 @@ def _is_vjp(frame: Any) -> bool:
 
 
 def _site(frames: Iterable[Any]) -> Site:
-    """From the frames of a call of `jax.vjp`, innermost first."""
+    """The site of a call, from the frames of that call of `jax.vjp`, innermost first."""
     outside = [x for x in frames if _is_vjp(x) or not x.file_name.startswith((*OURS, "<frozen"))]
     between = outside[: (users_frame(outside) or len(outside)) + 1]
     lines = [(x.file_name, x.line_num) for x in between if not _is_vjp(x)]
@@ -60,7 +61,7 @@ def _site(frames: Iterable[Any]) -> Site:
 
 
 def site_of(place: Place) -> Site | None:
-    """That of the gradient in which an equation lies; the inner one, if the loss holds another.
+    """The site of the gradient that an equation lies in: the inner one, if there are two.
 
     It is unknown if the equation was traced earlier, as under `jax_remat3`.
     """
@@ -73,7 +74,7 @@ def site_of(place: Place) -> Site | None:
 
 
 def _stack(frame: FrameType | None) -> Iterator[_Frame]:
-    """As far as the call that is examined, where an equation's frames end too."""
+    """The frames up to the call that is examined, where an equation's frames end too."""
     while frame is not None and frame.f_code.co_filename != calls.__file__:
         yield _Frame(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)
         frame = frame.f_back
@@ -99,13 +100,13 @@ def _guarding(site: Site | None) -> Iterator[None]:
         sys.settrace(previous)
 
 
-def under_guard(call: Call, site: Site | None) -> list[Any] | None:
+def under_guard(call: TracedCall, site: Site | None) -> list[Any] | None:
     """The call's outputs, or `None` if it fails under `guard`. No site means the first gradient."""
     try:
         with warnings.catch_warnings(action="ignore"), _guarding(site):
-            program = call.trace_again()
-        outputs = jax.block_until_ready(jax.jit(jaxpr_as_fun(program))(*call.arrays))
+            jaxpr = call.trace_again()
+        outputs = jax.block_until_ready(jax.jit(jaxpr_as_fun(jaxpr))(*call.arrays))
     except Exception:  # whatever it is, `guard` is no cure then
         return None
-    shapes = [[aval.shape for aval in each.out_avals] for each in (program, call.program)]
+    shapes = [[aval.shape for aval in each.out_avals] for each in (jaxpr, call.jaxpr)]
     return list(outputs) if shapes[0] == shapes[1] else None

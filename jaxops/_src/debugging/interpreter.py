@@ -1,4 +1,4 @@
-"""Runs a jaxpr on concrete values, one primitive at a time, and knows the place of each."""
+"""Runs a jaxpr on concrete values, one primitive at a time, and knows where each stands."""
 
 import abc
 import contextlib
@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxops._src.debugging.places import Place
-from jaxops._src.programs.control_flow import Subprogram, subprograms
-from jaxops._src.programs.jaxprs import opened
+from jaxops._src.jaxprs.control_flow import Subprogram, subprograms
+from jaxops._src.jaxprs.rewriting import AnyJaxpr, Atom, array_type, opened
 
 
 class HoldsArray(Protocol):
-    """An array, with whatever a search follows beside it."""
+    """An array, with whatever a finder follows beside it."""
 
     @property
     def array(self) -> Any:
-        """What the program itself computes."""
+        """What the jaxpr itself computes."""
 
 
 V = TypeVar("V", bound=HoldsArray)
@@ -29,7 +30,7 @@ CALLBACK_ERRORS = RuntimeError, ValueError
 
 @contextlib.contextmanager
 def until_a_check_refuses() -> Iterator[None]:
-    """Ends a look at far points if the program's own check, which is a callback, raises there."""
+    """Ends a look at far points if a check in the user's function, a callback, raises there."""
     try:
         yield
     except CALLBACK_ERRORS as error:
@@ -37,46 +38,46 @@ def until_a_check_refuses() -> Iterator[None]:
             raise
 
 
-class Interpreter(abc.ABC, Generic[V]):
-    """Calls, branches and loops. A subclass says what happens to the values."""
+class EagerInterpreter(abc.ABC, Generic[V]):
+    """Runs calls, branches and loops in Python. A subclass says what happens to the arrays."""
 
     def __init__(self) -> None:
-        self._subprograms: dict[int, tuple[Any, list[Subprogram]]] = {}
+        self._subprograms: dict[int, tuple[JaxprEqn, list[Subprogram]]] = {}
 
-    def subprograms(self, eqn: Any) -> list[Subprogram]:
-        """The same ones each time. A hijax primitive would trace new equations."""
+    def subprograms(self, eqn: JaxprEqn) -> list[Subprogram]:
+        """The inner jaxprs of an equation, cached: a hijax primitive would trace new ones."""
         if id(eqn) not in self._subprograms:
             self._subprograms[id(eqn)] = eqn, subprograms(eqn)
         return self._subprograms[id(eqn)][1]
 
     @abc.abstractmethod
     def constant(self, x: Any, place: Place) -> V:
-        """A constant of the program."""
+        """Wraps a constant of the jaxpr."""
 
     @abc.abstractmethod
-    def primitive(self, eqn: Any, inputs: list[V], place: Place) -> list[V]:
+    def primitive(self, eqn: JaxprEqn, inputs: list[V], place: Place) -> list[V]:
         """The results of an equation that is not entered."""
 
     @abc.abstractmethod
     def rows(self, x: V, place: Place) -> Callable[[int], V]:
-        """Gives each row of what a `scan` walks over."""
+        """Gives each row of an array that a `scan` loops over."""
 
     @abc.abstractmethod
-    def stack(self, rows: Sequence[V], aval: Any, place: Place) -> V:
+    def stack(self, rows: Sequence[V], aval: ShapedArray, place: Place) -> V:
         """A result of a `scan`, from its rows."""
 
     @abc.abstractmethod
     def select(self, going: V, new: V, old: V, place: Place) -> V:
-        """What a `while_loop` carries on. Under `vmap`, the lanes that have stopped keep theirs."""
+        """The next carry of a `while_loop`. Batch elements that have stopped keep the old one."""
 
     def goes_on(self, going: V) -> bool:
-        """Whether a `while_loop` takes another turn."""
+        """Whether a `while_loop` runs another iteration."""
         return bool(np.any(going.array))
 
     def unread(self, value: V, place: Place) -> None:
-        """Hears of a result that nothing reads."""
+        """Is called with each result that nothing reads."""
 
-    def run(self, closed: Any, args: Sequence[V], outer: Place) -> list[V]:
+    def run(self, closed: AnyJaxpr, args: Sequence[V], outer: Place) -> list[V]:
         """The results of a jaxpr. Each value is dropped after its last use."""
         jaxpr, consts = opened(closed)
         env = dict(zip(jaxpr.invars, args, strict=True))
@@ -84,26 +85,26 @@ class Interpreter(abc.ABC, Generic[V]):
         reads = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
         last = {v: i for i, used in enumerate(reads) for v in used if not isinstance(v, Literal)}
 
-        def read(v: Any, place: Place) -> V:
+        def read(v: Atom, place: Place) -> V:
             if isinstance(v, Literal):
                 return self.constant(v.val, place)
             return self.constant(constants[v], place) if v in constants else env[v]
 
         for i, eqn in enumerate(jaxpr.eqns):
             place = outer.enter(eqn, jaxpr)
-            results = self.step(eqn, [read(v, place) for v in eqn.invars], place)
+            results = self.equation(eqn, [read(v, place) for v in eqn.invars], place)
             for v, value in zip(eqn.outvars, results, strict=True):
                 if v in last:
                     env[v] = value
                 else:
                     self.unread(value, place)
-            for v in eqn.invars:
-                if not isinstance(v, Literal) and last[v] == i:
-                    env.pop(v, None)
+            for operand in eqn.invars:
+                if not isinstance(operand, Literal) and last[operand] == i:
+                    env.pop(operand, None)
         return [read(v, outer) for v in jaxpr.outvars]
 
-    def step(self, eqn: Any, inputs: list[V], place: Place) -> list[V]:
-        """The results of an equation. It enters all that holds a jaxpr, but for a `shard_map`."""
+    def equation(self, eqn: JaxprEqn, inputs: list[V], place: Place) -> list[V]:
+        """The results of an equation. It enters every inner jaxpr except a `shard_map`'s."""
         name = eqn.primitive.name
         subs = [] if name == "shard_map" else self.subprograms(eqn)
         if not subs:
@@ -129,15 +130,15 @@ class Interpreter(abc.ABC, Generic[V]):
             inputs = inputs[:start] + [self.select(going, *pair, place) for pair in pairs]
         return inputs[start:]
 
-    def _scan(self, eqn: Any, body: Subprogram, inputs: list[V], place: Place) -> list[V]:
+    def _scan(self, eqn: JaxprEqn, body: Subprogram, inputs: list[V], place: Place) -> list[V]:
         length, carried = eqn.params["length"], len(body.carried)
         consts, carry, rows = inputs[: body.carried.start], [inputs[k] for k in body.carried], {}
-        walked = [self.rows(inputs[k], place) for k in body.rows]
+        scanned = [self.rows(inputs[k], place) for k in body.rows]
         for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
-            args = [*consts, *carry, *(row(i) for row in walked)]
+            args = [*consts, *carry, *(row(i) for row in scanned)]
             results = self.run(body.jaxpr, args, place._replace(iteration=i))
             carry, rows[i] = results[:carried], results[carried:]
         return carry + [
-            self.stack([rows[i][k] for i in range(length)], v.aval, place)
+            self.stack([rows[i][k] for i in range(length)], array_type(v), place)
             for k, v in enumerate(eqn.outvars[carried:])
         ]

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops._src.debugging.places import Place
-from jaxops._src.programs.guard.primitives import MOVES
+from jaxops._src.jaxprs.primitives import MOVES
 
 _FUNCTIONS = {"cos", "erf", "erfc", "exp", "log", "logistic", "sin", "sqrt", "tanh"}
 
 
 class Lineage(NamedTuple):
-    """That of an input or a constant is empty."""
+    """The last primitives on the way to an array. It is empty for an input or a constant."""
 
     primitive: str = ""
-    """The last one that did more than move entries."""
+    """The last primitive that did more than move entries."""
     parts: tuple[frozenset[str], ...] = ()
     """The `functions` of each of its operands."""
     left_out_by: str = ""
@@ -46,11 +46,11 @@ def _left_out_by(place: Place, operands: Sequence[Any]) -> str:
 
 
 def lineage(place: Place, operands: Sequence[Any], y: Any) -> Lineage:
-    """That of a result of the primitive in this place, whose operands are `Value`s."""
+    """The lineage of a result of the equation in this place, whose operands are `Blamed`."""
     name, cause = place.eqn.primitive.name, _left_out_by(place, operands) if place.backward else ""
     cause = "" if cause and np.all(y) else cause
     if name in MOVES and operands and name != "concatenate":
         return operands[0].lineage._replace(left_out_by=cause)
     if any(each.eqn.params.get("name") == "ndtr" for each in place.outwards()):
-        name = "erf"  # which newer JAX spells out
+        name = "erf"  # newer versions of JAX compute `ndtr` without that primitive
     return Lineage(name, tuple(x.lineage.functions for x in operands[name == "select_n" :]), cause)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops._src.checking.ulp import Floats, as_float64
-from jaxops._src.debugging.trails import Mask
+from jaxops._src.debugging.trails import BoolArray
+from jaxops._src.jaxprs.primitives import CLIPS, ORDERS
 
-COMPARISONS = {"clamp", "ge", "gt", "le", "lt", "max", "min"}
-#: The steps that may pass a threshold, as shares of each input, or of 1 if that is larger.
+COMPARISONS = CLIPS | ORDERS
+#: The step sizes that may pass a threshold, as shares of each input, or of 1 if that is larger.
 LADDER = [2.0**k for k in range(-19, -2, 2)]
-#: The points on each side, in such steps.
+#: The points on each side, in multiples of such a step.
 MULTIPLES = (1, 2, 3)
 #: A value that lies farther from a threshold is not in a fallback.
 _NARROW = 0.02
@@ -27,7 +28,7 @@ def margin(primitive: str, operands: Sequence[Any]) -> Floats:
     return np.asarray(np.minimum(b - a, others[0] - b) if others else a - b)
 
 
-def narrow(primitive: str, operands: Sequence[Any], constant: Sequence[bool]) -> Mask:
+def narrow(primitive: str, operands: Sequence[Any], constant: Sequence[bool]) -> BoolArray:
     """The entries that lie close to a threshold other than 0, or are as small as an epsilon."""
     if any(np.iscomplexobj(x) for x in operands) or (primitive == "add" and not any(constant)):
         return np.zeros((), bool)
@@ -45,7 +46,7 @@ class Beyond(NamedTuple):
 
     limit: Floats
     error: Floats
-    differs: Mask
+    differs: BoolArray
     """Whether there is such a limit, and it is not the value inside."""
 
 
@@ -57,13 +58,13 @@ def beyond(inside: Floats, sides: Sequence[Sequence[Floats]]) -> Beyond:
     """
     first, second, third = np.moveaxis(np.array(sides), 1, 0)
     with np.errstate(all="ignore"):
-        limits, slope = 3 * first - 3 * second + third, np.abs(second - first)
+        limits, change = 3 * first - 3 * second + third, np.abs(second - first)
         limit, bend = limits.mean(0), np.abs(first - 2 * second + third)
         gap, spread = np.abs(limit - inside), np.abs(limits - limit).max(0)
         sizes = np.maximum(np.abs(limit), np.abs(inside))
-        is_smooth = bend <= slope / 4 + 1e-3 * np.minimum(gap, np.abs(limit))
+        is_smooth = bend <= change / 4 + 1e-3 * np.minimum(gap, np.abs(limit))
         is_clear = (gap > 1.5 * np.abs(first - limit).max(0)) & (gap > 20 * spread)
         floor = 1e-6 * sizes[np.isfinite(sizes)].max(initial=0)
-        error = spread + (bend * np.fmin(6, 10 * bend / slope)).max(0)
+        error = spread + (bend * np.fmin(6, 10 * bend / change)).max(0)
         differs = is_smooth.all(0) & is_clear & (gap > 0.01 * sizes + floor)
     return Beyond(limit, np.minimum(error, gap / 20), differs)

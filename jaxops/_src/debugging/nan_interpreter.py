@@ -8,45 +8,47 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging import blame
-from jaxops._src.debugging.interpreter import CALLBACK_ERRORS, Interpreter
+from jaxops._src.debugging.interpreter import CALLBACK_ERRORS, EagerInterpreter
 from jaxops._src.debugging.lineage import lineage
 from jaxops._src.debugging.margins import COMPARISONS, narrow
 from jaxops._src.debugging.places import Place
-from jaxops._src.debugging.trails import Blame, Event, Trail, Value, bad_entries
-from jaxops._src.programs.control_flow import equations, subprograms
-from jaxops._src.programs.guard.primitives import PRODUCTS
-from jaxops._src.programs.jaxprs import evaluate
+from jaxops._src.debugging.trails import Blame, Blamed, Event, Trail, bad_entries
+from jaxops._src.jaxprs.control_flow import equations, subprograms
+from jaxops._src.jaxprs.primitives import PRODUCTS
+from jaxops._src.jaxprs.rewriting import AnyJaxpr, ClosedJaxpr, evaluate
 
 
 class Tripped(Exception):
-    """A check in the program, such as `equinox.error_if`, has met these trails and raised."""
+    """A check in the function, such as `equinox.error_if`, has met these trails and raised."""
 
     def __init__(self, trails: frozenset[Trail]) -> None:
         self.trails = trails
 
 
-def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Value:
-    """A constant or an input."""
+def given(x: Any, place: Place, kind: str = "constant", name: str = "") -> Blamed:
+    """Wraps a constant or an input, which is to blame for its own bad entries."""
     found = blame.fresh(place._replace(backward=False), kind, x, bad_entries(x))
     for trail in found:
         trail.origin.name = name
-    return Value(x, Blame(found.items()))
+    return Blamed(x, Blame(found.items()))
 
 
-def _seen(inputs: Sequence[Value]) -> frozenset[Trail]:
+def _seen(inputs: Sequence[Blamed]) -> frozenset[Trail]:
     return frozenset(trail for x in inputs for trail in (*x.blame, *x.has_seen))
 
 
-def _compares_floats(jaxpr: Any) -> bool:
+def _compares_floats(jaxpr: AnyJaxpr) -> bool:
     found = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in COMPARISONS)
     return any(is_inexact(eqn.invars[0].aval) for eqn in found)
 
 
-class NanInterpreter(Interpreter[Value]):
-    """One run of a program."""
+class NanInterpreter(EagerInterpreter[Blamed]):
+    """One run of a jaxpr, in which each array carries the blame for its bad entries."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,18 +56,18 @@ class NanInterpreter(Interpreter[Value]):
         self._in_values: set[Event] = set()
         #: Whether a value may have lain close to a threshold.
         self.met_a_threshold = False
-        #: For each origin, the first step in which a backward pass multiplied by its NaN or inf.
+        #: For each origin, the first event in which a backward pass multiplied by its NaN or inf.
         self.meetings: dict[Event, Event] = {}
 
-    def unread(self, value: Value, place: Place) -> None:
-        """Outside a backward pass, it counts as a result."""
+    def unread(self, value: Blamed, place: Place) -> None:
+        """Outside a backward pass, an array that nothing reads counts as a result."""
         if not place.transposed:
             self._in_values |= {trail.culprit for trail in value.blame if not trail.backward}
 
-    def outputs(self, program: Any, inputs: Sequence[Value]) -> list[Value]:
-        """Runs the outermost program."""
+    def outputs(self, jaxpr: ClosedJaxpr, inputs: Sequence[Blamed]) -> list[Blamed]:
+        """Runs the outermost jaxpr."""
         try:
-            outputs = self.run(program, inputs, Place())
+            outputs = self.run(jaxpr, inputs, Place())
         except Tripped as tripped:
             self._in_values.update(t.culprit for t in tripped.trails if not t.backward)
             raise
@@ -81,21 +83,21 @@ class NanInterpreter(Interpreter[Value]):
             return not any(made == (e.primitive, e.place.eqn.source_info.traceback) for e in firsts)
         return event not in self._in_values and event.primitive != "input"
 
-    def constant(self, x: Any, place: Place) -> Value:
-        """It is to blame for its own bad entries."""
+    def constant(self, x: Any, place: Place) -> Blamed:
+        """A constant is to blame for its own bad entries."""
         return given(x, place)
 
-    def step(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
-        """Most loops are innocent, and much faster in one piece."""
+    def equation(self, eqn: JaxprEqn, inputs: list[Blamed], place: Place) -> list[Blamed]:
+        """Runs a loop in one piece, which is much faster, and enters it if a result is bad."""
         if eqn.primitive.name in ("scan", "while") and not eqn.effects:
-            with contextlib.suppress(*CALLBACK_ERRORS):  # it comes again, with its cause
+            with contextlib.suppress(*CALLBACK_ERRORS):  # the slow run raises it again
                 results = evaluate(eqn, *(x.array for x in inputs))
                 if all(bad_entries(y) is None for y in jax.block_until_ready(results)):
                     self.met_a_threshold |= _compares_floats(self.subprograms(eqn)[-1].jaxpr)
-                    return [Value(y, Blame()) for y in results]
+                    return [Blamed(y, Blame()) for y in results]
                 del results
         try:
-            return super().step(eqn, inputs, place)
+            return super().equation(eqn, inputs, place)
         except CALLBACK_ERRORS as error:
             name = eqn.primitive.name
             # A check is a callback in a branch, or lies hidden in a library's own primitive.
@@ -104,7 +106,7 @@ class NanInterpreter(Interpreter[Value]):
                 raise Tripped(trails) from error
             raise
 
-    def primitive(self, eqn: Any, inputs: list[Value], place: Place) -> list[Value]:
+    def primitive(self, eqn: JaxprEqn, inputs: list[Blamed], place: Place) -> list[Blamed]:
         """Each bad entry is new, or comes from an operand."""
         name = eqn.primitive.name
         if place.backward:
@@ -117,7 +119,7 @@ class NanInterpreter(Interpreter[Value]):
                 found = narrow(name, arrays, [i == bound for i in range(len(arrays))])
             self.met_a_threshold = bound is not None and bool(found.any())
         results = blame.apply(partial(evaluate, eqn), inputs, place, name)
-        if "callback" in name:  # whose error would come later
+        if "callback" in name:  # otherwise its error would surface at a later equation
             jax.block_until_ready([y.array for y in results])
         for y in results if place.backward and name in (*PRODUCTS, "shard_map") else ():
             for trail, mask in y.blame.items():
@@ -130,19 +132,19 @@ class NanInterpreter(Interpreter[Value]):
             for y, v in zip(results, eqn.outvars, strict=True)
         ]
 
-    def rows(self, x: Value, place: Place) -> Callable[[int], Value]:
-        """Each with its own blame."""
+    def rows(self, x: Blamed, place: Place) -> Callable[[int], Blamed]:
+        """Each row has its own blame."""
         return lambda i: x._replace(array=x.array[i], blame=x.blame.row(i))
 
-    def stack(self, rows: Sequence[Value], aval: Any, place: Place) -> Value:
-        """With the blame of each."""
+    def stack(self, rows: Sequence[Blamed], aval: ShapedArray, place: Place) -> Blamed:
+        """The result has the blame of each row."""
         if not rows:
-            return Value(jnp.zeros(aval.shape, aval.dtype), Blame())
+            return Blamed(jnp.zeros(aval.shape, aval.dtype), Blame())
         blames = Blame.stack([row.blame for row in rows], aval.shape)
         return rows[0]._replace(array=jnp.stack([row.array for row in rows]), blame=blames)
 
-    def select(self, going: Value, new: Value, old: Value, place: Place) -> Value:
-        """Each lane keeps its own blame."""
+    def select(self, going: Blamed, new: Blamed, old: Blamed, place: Place) -> Blamed:
+        """Each batch element keeps its own blame."""
         flags = np.asarray(going.array)
         if flags.all():
             return new

@@ -7,18 +7,18 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._src.debugging import causes
-from jaxops._src.debugging.calls import Call
+from jaxops._src.debugging.calls import TracedCall
 from jaxops._src.debugging.causes import Words
 from jaxops._src.debugging.finding import Finding
 from jaxops._src.debugging.guarded import Site, site_of, under_guard
 from jaxops._src.debugging.nan_interpreter import NanInterpreter, Tripped, given
 from jaxops._src.debugging.nearby import Missed, Surroundings
 from jaxops._src.debugging.places import Place, source_of
-from jaxops._src.debugging.trails import Trail, Value, bad_entries
+from jaxops._src.debugging.trails import Blamed, Trail, bad_entries
 
 
 def _cured_by_guard(
-    call: Call, interpreter: NanInterpreter, outputs: list[Value]
+    call: TracedCall, interpreter: NanInterpreter, outputs: list[Blamed]
 ) -> dict[Trail, list[Any] | None]:
     """For each trail that reaches an output, the outputs under `guard` if that ends it."""
     found: dict[Trail, list[Any] | None] = {trail: None for y in outputs for trail in y.blame}
@@ -37,8 +37,8 @@ def _cured_by_guard(
 
 
 def _missed_limits(
-    call: Call,
-    outputs: list[Value],
+    call: TracedCall,
+    outputs: list[Blamed],
     trail: Trail,
     guarded: list[Any] | None,
     **looks: bool,
@@ -53,25 +53,25 @@ def _missed_limits(
     return around.missed(by_convention), around.missed(by_guard)
 
 
-def _name(call: Call, missed: Missed) -> str:
+def _name(call: TracedCall, missed: Missed) -> str:
     if missed.output >= call.returned:
         return "a value that is updated in place"
     return f"`{call.results[missed.output]}{missed.entry or ''}`"
 
 
-def _of_compilation(call: Call) -> Finding | None:
-    if all(bad_entries(y) is None for y in jax.jit(jaxpr_as_fun(call.program))(*call.arrays)):
+def _of_compilation(call: TracedCall) -> Finding | None:
+    if all(bad_entries(y) is None for y in jax.jit(jaxpr_as_fun(call.jaxpr))(*call.arrays)):
         return None
-    cause = "Each step by itself is finite, but not the program that `jax.jit` compiles."
+    cause = "Each primitive by itself is finite, but not the program that `jax.jit` compiles."
     return Finding(*call.caller, "compilation", False, (), (), (), cause, causes.OTHERS["fused"])
 
 
-def search(call: Call) -> Finding | None:
+def search(call: TracedCall) -> Finding | None:
     """Of the trails that reach an output or trip a check, explains the one that matters most."""
     interpreter, pairs = NanInterpreter(), zip(call.arrays, call.names, strict=True)
     inputs = [given(x, Place(), "input", name) for x, name in pairs]
     try:
-        outputs = interpreter.outputs(call.program, inputs)
+        outputs = interpreter.outputs(call.jaxpr, inputs)
         trails = _cured_by_guard(call, interpreter, outputs)
     except Tripped as tripped:
         outputs, trails = [], dict.fromkeys(tripped.trails)
@@ -117,6 +117,6 @@ def search(call: Call) -> Finding | None:
             name = _name(call, by_convention)
             cause, cure = causes.explain_limit(trail, source, words(False)[0], by_convention, name)
     if not outputs:
-        cause += " A check in the program then raises an error."
+        cause += " A check in the function then raises an error."
     place = source.filename, source.line, event.primitive, backward, source.iterations
     return Finding(*place, event.operands, event.index, cause, cure)

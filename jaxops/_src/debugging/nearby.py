@@ -1,4 +1,4 @@
-"""Looks at a program near its inputs, to see whether a convention gives its limit there."""
+"""Runs a jaxpr near its inputs, to see whether a convention gives its limit there."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 from numpy.typing import NDArray
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.debugging.calls import Call
+from jaxops._src.debugging.calls import TracedCall
 from jaxops._src.debugging.finding import rounded
 from jaxops._src.debugging.interpreter import until_a_check_refuses
 from jaxops._src.debugging.margins import LADDER, MULTIPLES, beyond
-from jaxops._src.debugging.trails import Mask
-from jaxops._src.programs import one_device, precision
-from jaxops._src.programs.control_flow import equations
+from jaxops._src.debugging.trails import BoolArray
+from jaxops._src.jaxprs import one_device, precision
+from jaxops._src.jaxprs.control_flow import equations
 
-#: For some arrays, by their places, a number for each entry.
+#: For some arrays, by their positions, a number for each entry.
 Direction = dict[int, NDArray[Any]]
 
 
@@ -30,33 +31,33 @@ def direction(x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     return np.asarray(signs * phases * rng.uniform(0.5, 1.5, x.shape))
 
 
-def outward(call: Call, places: Sequence[int], rng: np.random.Generator) -> Direction:
+def outward(call: TracedCall, positions: Sequence[int], rng: np.random.Generator) -> Direction:
     """A random change away from 0, for passing a threshold: of each entry's size, or of 1.
 
     A loop may never end outside its domain, so then no entry is moved far enough to pass 0.
     """
-    loops, found = any(x.primitive.name == "while" for x in equations(call.program)), {}
-    for i in places:
-        x = precision.wide(call.arrays[i])
+    loops, found = any(x.primitive.name == "while" for x in equations(call.jaxpr)), {}
+    for i in positions:
+        x = precision.upcast(call.arrays[i])
         size = np.where(x == 0, 1, np.abs(x)) if loops else np.maximum(np.abs(x), 1)
         size = np.where(np.isfinite(x), size, 0) * rng.uniform(0.5, 1.5, x.shape)
         found[i] = np.asarray(np.where(x.real < 0, -size, size))
     return found
 
 
-def _differentiated(call: Call) -> list[int]:
-    """A jaxpr does not say. They are in the first argument, or have the shape of an output."""
-    left, found = Counter(aval.shape for aval in call.program.out_avals), []
-    for i, aval in enumerate(call.program.in_avals):
+def _differentiated(call: TracedCall) -> list[int]:
+    """Guesses the differentiated inputs: those of the first argument, or with an output's shape."""
+    left, found = Counter(aval.shape for aval in call.jaxpr.out_avals), []
+    for i, aval in enumerate(call.jaxpr.in_avals):
         if is_inexact(aval) and (i < call.first or left[aval.shape] > 0):
             left[aval.shape] -= 1
             found.append(i)
     return found
 
 
-def _by_convention(eqn: Any, operands: list[Any]) -> list[Any]:
-    """As in `l2_norm`, `normalize` and `log`: a slope or quotient at 0 is 0, and so is 0·inf."""
-    results = precision.wide_step(eqn, operands, _by_convention)
+def _by_convention(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """As in `l2_norm`, `normalize` and `log`: a pole or a quotient at 0 gives 0, as does 0·inf."""
+    results = precision.evaluate_in_float64(eqn, operands, _by_convention)
     if eqn.primitive.name not in ("div", "integer_pow", "mul", "pow", "rsqrt"):
         return results
     at_zero = (operands[0] == 0) | (operands[-1] == 0)
@@ -73,7 +74,7 @@ class Missed(NamedTuple):
     by_a_threshold: bool
 
 
-def _missed(output: int, entries: Mask, k: int, *numbers: Any, by_a_threshold: bool) -> Missed:
+def _missed(output: int, entries: BoolArray, k: int, *numbers: Any, by_a_threshold: bool) -> Missed:
     """For the `k`-th of the entries, from the cured number, the limit and its error."""
     cured, limit, error = numbers
     parts = [rounded(float(f(cured)), float(f(limit)), float(error)) for f in (np.real, np.imag)]
@@ -82,10 +83,10 @@ def _missed(output: int, entries: Mask, k: int, *numbers: Any, by_a_threshold: b
 
 
 class Surroundings:
-    """The outputs of a program under those conventions, at its inputs and in the limit.
+    """The outputs of a jaxpr under those conventions, at its inputs and in the limit.
 
     Args:
-        call: The program and its inputs.
+        call: The jaxpr and its inputs.
         spoiled: For some outputs, the entries to look at.
         has_an_edge: Whether a side on which the outputs stay as they are lies outside the domain,
             as with `where(w > 0, log(w), -inf)`. Otherwise that makes a kink.
@@ -93,16 +94,21 @@ class Surroundings:
     """
 
     def __init__(
-        self, call: Call, spoiled: dict[int, Mask], *, has_an_edge: bool, has_a_threshold: bool
+        self,
+        call: TracedCall,
+        spoiled: dict[int, BoolArray],
+        *,
+        has_an_edge: bool,
+        has_a_threshold: bool,
     ) -> None:
-        self._run = precision.compiled_in_float64(call.program, _by_convention)
+        self._run = precision.compiled_in_float64(call.jaxpr, _by_convention)
         self._spoiled = spoiled
         self._has_an_edge, self._has_a_threshold = has_an_edge, has_a_threshold
-        rng, moving = np.random.default_rng(0), _differentiated(call)
+        rng, differentiated = np.random.default_rng(0), _differentiated(call)
         with one_device.cpu_with_float64():
-            self._arrays = list(map(precision.wide, call.arrays))
-            u, v = ({i: direction(self._arrays[i], rng) for i in moving} for _ in range(2))
-            self._outward = outward(call, moving, rng) if has_a_threshold else {}
+            self._arrays = list(map(precision.upcast, call.arrays))
+            u, v = ({i: direction(self._arrays[i], rng) for i in differentiated} for _ in range(2))
+            self._outward = outward(call, differentiated, rng) if has_a_threshold else {}
         self.by_convention = self._at(0, u)
         self._rings = [
             [self._at(*point) for point in ((h / 16, u), (h, u), (h, v), (-h, u))]
@@ -111,7 +117,7 @@ class Surroundings:
         self._far: dict[float, Direction] = {}
 
     def _at(self, step: float, along: Direction) -> Direction:
-        """The spoiled entries."""
+        """The spoiled entries of the outputs, one step along a direction from the inputs."""
         arrays = [x + step * along[i] if i in along else x for i, x in enumerate(self._arrays)]
         with one_device.cpu_with_float64():
             outputs = self._run(arrays)
@@ -123,7 +129,7 @@ class Surroundings:
         return self._far[step][output]
 
     def _limit(self, output: int, cured: NDArray[Any]) -> Missed | None:
-        """There is none at a kink, where the limit depends on the direction, or at a pole."""
+        """A limit that `cured` misses. A pole has none, nor has a kink, where directions differ."""
         for ring in self._rings:
             near, far, other, opposite = (ys[output] for ys in ring)
             is_flat = self._has_an_edge & (opposite == self.by_convention[output])

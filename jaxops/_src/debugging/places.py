@@ -2,30 +2,34 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxops._src.programs.control_flow import equations, has_own_rule, hijax_class
-from jaxops._src.programs.jaxprs import opened
-from jaxops._src.programs.lines import OURS, frames_of, users_frame
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jaxops._src.jaxprs.control_flow import equations, has_own_rule, hijax_class
+from jaxops._src.jaxprs.lines import OURS, frames_of, users_frame
+from jaxops._src.jaxprs.rewriting import opened
 
 _PLUMBING = ("broadcast_in_dim", "convert_element_type")
 _CONTROL_FLOW = ("scan", "while", "cond", "remat2", "shard_map", "guard")
+#: The root has no equation and no jaxpr. `outwards` leaves it out.
+_AT_THE_ROOT: Any = None
 
 
 class Place(NamedTuple):
     """An equation, inside the calls and loops around it. The root stands for the caller."""
 
-    eqn: Any = None
-    jaxpr: Any = None
+    eqn: JaxprEqn = _AT_THE_ROOT
+    jaxpr: Jaxpr = _AT_THE_ROOT
     outer: "Place | None" = None
     iteration: int | None = None
-    """Of the equation, if it is a loop."""
+    """The current iteration, if the equation is a loop."""
     backward: bool = False
     transposed: bool = False
     """Whether it runs during a backward pass, as what `jax.checkpoint` recomputes does too."""
 
-    def enter(self, eqn: Any, jaxpr: Any) -> "Place":
+    def enter(self, eqn: JaxprEqn, jaxpr: Jaxpr) -> "Place":
         """The place of an equation inside this one."""
         scopes = str(eqn.source_info.name_stack)
         backward = self.backward or "transpose(" in scopes
@@ -47,7 +51,7 @@ class Place(NamedTuple):
 
 
 def inner_function(place: Place) -> str | None:
-    """If the step is part of a gradient inside a differentiated function: the function of that."""
+    """If the equation is part of a gradient inside a loss, the function of that gradient."""
     frames = [frame for each in place.outwards() for frame in frames_of(each.eqn)]
     found, name = list[str](), None
     for frame in frames:
@@ -67,28 +71,28 @@ class Source(NamedTuple):
     iterations: tuple[int, ...]
     """Of the loops around the line, outermost first."""
     called: frozenset[str]
-    """The functions between the line and the equation, but for those that compute a slope."""
+    """The functions between the line and the equation, except those that compute a derivative."""
     function: str
-    """The one that the line itself calls, or else the primitive that was differentiated."""
+    """The function that the line itself calls, or else the primitive that was differentiated."""
     op: str | None
     """The op of jaxops that it lies in."""
 
 
-def call_site(eqn: Any, skipped: tuple[str, ...] = OURS) -> Any:
+def call_site(eqn: JaxprEqn, skipped: tuple[str, ...] = OURS) -> Any:
     """The innermost instruction outside those folders that made the equation, or its traceback."""
     traceback = eqn.source_info.traceback
-    sites = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    sites: Iterable[Any] = zip(*traceback.raw_frames(), strict=True) if traceback else ()
     return next((site for site in sites if not site[0].co_filename.startswith(skipped)), traceback)
 
 
-def _is_control_flow(eqn: Any) -> bool:
+def _is_control_flow(eqn: JaxprEqn) -> bool:
     """A hijax primitive without a rule is a checkpoint or a loop."""
     name = eqn.primitive.name
     return name in _CONTROL_FLOW or (name == "call_hi_primitive" and not has_own_rule(eqn))
 
 
-def _name(eqn: Any) -> str:
-    """That of the function which an equation calls, or else of its primitive."""
+def _name(eqn: JaxprEqn) -> str:
+    """The name of the function that an equation calls, or else of its primitive."""
     if eqn.primitive.name == "call_hi_primitive":
         traced = eqn.params["_prim"].params.get("traced")  # a function, under `jax_custom_vjp3`
         return str(getattr(traced, "fun_name", hijax_class(eqn).__name__)).lstrip("_")
@@ -97,7 +101,7 @@ def _name(eqn: Any) -> str:
     return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_")
 
 
-def _is_made_at(eqn: Any, site: Any) -> bool:
+def _is_made_at(eqn: JaxprEqn, site: Any) -> bool:
     """A rule's equation may come from its forward function, which the site has called."""
     if has_own_rule(eqn) and (traceback := eqn.source_info.traceback):
         return site in zip(*traceback.raw_frames(), strict=True)
@@ -105,7 +109,7 @@ def _is_made_at(eqn: Any, site: Any) -> bool:
 
 
 def _differentiated(places: Sequence[Place]) -> str:
-    """What came first in the call that made an equation, since its slope comes after it."""
+    """The primitive whose derivative an equation computes: the first one from the same call."""
     calls = itertools.takewhile(lambda x: not _is_control_flow(x.eqn), places[1:])
     sites = [call_site(each.eqn) for each in (places[0], *calls)]
     site = next((x for x in sites if isinstance(x, tuple)), sites[0])
@@ -117,7 +121,7 @@ def _differentiated(places: Sequence[Place]) -> str:
 
 
 def _entered(frames: Sequence[Any]) -> list[str]:
-    """The functions of some frames, outermost first, up to where JAX takes over to find a slope."""
+    """The functions of some frames, outermost first, up to where JAX begins a derivative."""
     names = (frame.function_name for frame in frames[::-1])
     return list(itertools.takewhile(lambda name: name != "Primitive.bind", names))
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxops._src.core.dtypes import is_inexact
-from jaxops._src.debugging.calls import Call
+from jaxops._src.debugging.calls import TracedCall
 from jaxops._src.debugging.mismatches import (
     OFFSETS,
-    Backward,
+    BackwardPass,
     Cotangents,
     Mismatch,
     change,
@@ -18,19 +18,19 @@ from jaxops._src.debugging.mismatches import (
 )
 from jaxops._src.debugging.nearby import Direction, direction
 from jaxops._src.debugging.places import Place
-from jaxops._src.debugging.tape import Node, Step, Tape
-from jaxops._src.programs.precision import wide
+from jaxops._src.debugging.tape import Record, Tape, TapeArray
+from jaxops._src.jaxprs.precision import upcast
 
 
-class Run(NamedTuple):
-    """The function along one direction."""
+class Recording(NamedTuple):
+    """The records of one run, with its inputs and outputs."""
 
-    steps: list[Step]
-    inputs: list[Node]
-    outputs: list[Node]
+    records: list[Record]
+    inputs: list[TapeArray]
+    outputs: list[TapeArray]
     step_size: float
     excused: frozenset[Any] = frozenset()
-    """The paths of the steps whose mismatch is no fault."""
+    """The paths of the records whose mismatch is no fault."""
 
     def seeds(self, weights: Direction) -> Cotangents:
         """The cotangents of a weighted sum of the outputs."""
@@ -47,10 +47,10 @@ class Run(NamedTuple):
             if x.has_tangent
         }
 
-    def compared(self, weights: Direction) -> tuple[Mismatch, Backward]:
+    def compared(self, weights: Direction) -> tuple[Mismatch, BackwardPass]:
         """The mismatch of a weighted sum of the outputs, and its backward pass."""
         seeds = self.seeds(weights)
-        backward = pull_back(self.steps, seeds, self.step_size)
+        backward = pull_back(self.records, seeds, self.step_size)
         sides = [change(list(each.items()), self.step_size) for each in (seeds, backward.gradient)]
         rounding = sum(share.rounding**2 for _, share in backward.shares) ** 0.5
         shares = [x for x in backward.shares if not self.excused or x[0].path not in self.excused]
@@ -58,7 +58,7 @@ class Run(NamedTuple):
 
 
 def run_along(
-    call: Call,
+    call: TracedCall,
     tape: Tape,
     along: Direction,
     step_size: float,
@@ -66,19 +66,21 @@ def run_along(
     holds: bool = True,
     start: float = 0.0,
     offsets: Any = OFFSETS,
-) -> Run:
-    """The nearby points lie `offsets` steps from the inputs, and those are moved by `start`."""
-    inputs = [Node(wide(x)) for x in call.arrays]
+) -> Recording:
+    """Runs the call `start` away from its inputs, and at points `offsets` steps from there."""
+    inputs = [TapeArray(upcast(x)) for x in call.arrays]
     for i, v in along.items():
         x = inputs[i].array + start * v if start else inputs[i].array
-        inputs[i] = Node(x, [x + step_size * offset * v for offset in offsets], has_tangent=True)
-    tape.steps, tape.holds = [], holds
-    outputs = tape.run(call.program, inputs, Place())[: call.returned]
-    return Run(tape.steps, inputs, outputs, step_size)
+        inputs[i] = TapeArray(
+            x, [x + step_size * offset * v for offset in offsets], has_tangent=True
+        )
+    tape.records, tape.holds = [], holds
+    outputs = tape.run(call.jaxpr, inputs, Place())[: call.returned]
+    return Recording(tape.records, inputs, outputs, step_size)
 
 
-def random_weights(outputs: Sequence[Node], rng: np.random.Generator) -> Direction:
-    """For the entries of the outputs that move and are finite."""
+def random_weights(outputs: Sequence[TapeArray], rng: np.random.Generator) -> Direction:
+    """Random cotangents for the finite entries of those outputs that differ at nearby points."""
     found = {}
     for i, y in enumerate(outputs):
         if y.nearby and is_inexact(jax.typeof(y.array)):

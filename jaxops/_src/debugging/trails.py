@@ -13,12 +13,12 @@ from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.debugging.lineage import Lineage
 from jaxops._src.debugging.places import Place
 
-Mask = NDArray[np.bool_]
+BoolArray = NDArray[np.bool_]
 
 
 @dataclass(eq=False)
 class Event:
-    """The making of some NaNs, or of some infinities."""
+    """One equation making some NaNs, or some infinities."""
 
     place: Place
     primitive: str
@@ -28,7 +28,7 @@ class Event:
     index: tuple[int, ...]
     operands: tuple[Any, ...] = ()
     feeds: tuple[Lineage, ...] = ()
-    """That of each operand."""
+    """The lineage of each operand."""
     is_elementwise: bool = True
     """Whether those entries of the operands alone give the result."""
     name: str = ""
@@ -63,7 +63,7 @@ class Trail(NamedTuple):
 class Blame:
     """The trail of each bad entry of an array. Its size does not grow with the number of trails."""
 
-    def __init__(self, masks: Iterable[tuple[Trail, Mask]] = ()) -> None:
+    def __init__(self, masks: Iterable[tuple[Trail, BoolArray]] = ()) -> None:
         self._numbers: dict[Trail, int] = {}
         self._labels: NDArray[Any] = np.zeros((), np.uint8)
         for trail, mask in masks:
@@ -73,9 +73,9 @@ class Blame:
         number = self._numbers.setdefault(trail, len(self._numbers) + 1)
         return np.array(number, np.min_scalar_type(number))
 
-    def add(self, trail: Trail, mask: Mask) -> None:
+    def add(self, trail: Trail, mask: BoolArray) -> None:
         """Blames some entries on a trail."""
-        if mask.all():  # which takes no memory, and is common once a NaN has spread
+        if mask.all():  # this is common once a NaN has spread, and a broadcast takes no memory
             self._labels = np.broadcast_to(self._number(trail), mask.shape)
         elif mask.any():
             self._labels = np.where(mask, self._number(trail), self._labels)
@@ -88,7 +88,7 @@ class Blame:
         """How many trails there are."""
         return len(self._numbers)
 
-    def of(self, trails: Iterable[Trail]) -> Mask:
+    def of(self, trails: Iterable[Trail]) -> BoolArray:
         """The entries of these trails."""
         chosen = np.zeros(len(self) + 1, bool)
         chosen[[self._numbers[trail] for trail in trails if trail in self._numbers]] = True
@@ -96,12 +96,12 @@ class Blame:
             return np.broadcast_to(chosen[self._labels.flat[0]], self._labels.shape)
         return chosen[self._labels]
 
-    def items(self) -> Iterator[tuple[Trail, Mask]]:
+    def items(self) -> Iterator[tuple[Trail, BoolArray]]:
         """Each trail with its entries."""
         return ((trail, self.of([trail])) for trail in self)
 
     def row(self, i: int) -> "Blame":
-        """That of one row of the array."""
+        """The blame of one row of the array."""
         if not self:
             return self
         trails, labels = list(self), self._labels[i]
@@ -109,7 +109,7 @@ class Blame:
 
     @classmethod
     def stack(cls, rows: "list[Blame]", shape: tuple[int, ...]) -> "Blame":
-        """That of an array, from those of its rows."""
+        """The blame of an array, from that of its rows."""
         found = cls()
         if any(rows):
             found._labels = np.zeros(shape, np.min_scalar_type(sum(map(len, rows))))
@@ -118,7 +118,7 @@ class Blame:
         return found
 
 
-class Value(NamedTuple):
+class Blamed(NamedTuple):
     """An array, and what is known of its bad entries."""
 
     array: Any
@@ -128,7 +128,7 @@ class Value(NamedTuple):
     """For flags and integers, the trails in the floats that they were computed from."""
 
 
-def bad_entries(x: Any) -> Mask | None:
+def bad_entries(x: Any) -> BoolArray | None:
     """Where `x` is NaN or infinite; `None` if nowhere."""
     if not is_inexact(jax.typeof(x)):
         return None

@@ -16,7 +16,7 @@ from jaxops._src.frameworks.inputs import any_complex, rows_as_indexed
 from jaxops._src.numerics.slices import Slices
 from jaxops._src.ops.layers import batch_norm as batch
 from jaxops._src.ops.layers.channels import per_channel
-from jaxops._src.ops.layers.standardization import Groups, Statistics, standardized
+from jaxops._src.ops.layers.standardization import ChannelGroups, Statistics, standardized
 
 
 def is_left_to_flax(layer: Any, x: Any) -> bool:
@@ -88,7 +88,7 @@ def group_norm(layer: Any, x: Any, scale: Any, bias: Any, mask: Any, *, groups: 
             f"{call.op}: `reduction_axes` must include the last axis, which holds the channels, "
             f"got {layer.reduction_axes}"
         )
-    on = call.statistics(axes[:-1], layer.axis_name, groups=Groups(last, groups))
+    on = call.statistics(axes[:-1], layer.axis_name, groups=ChannelGroups(last, groups))
     parameters = (
         *per_channel(call.op, call.x.shape, "axis", last, scale=scale, bias=bias),
         call.epsilon,

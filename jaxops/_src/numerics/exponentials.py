@@ -35,7 +35,7 @@ def shifted_exp(x: Array, row_max: Array) -> Array:
 class LogitStats(NamedTuple):
     """What turns each row of logits into a distribution.
 
-    The sum of `e = exp(x - row_max)` is kept in two parts. In a confident row it is 1 plus very
+    The sum of `e = exp(x - row_max)` is stored in two parts. In a confident row it is 1 plus very
     little, and that little is all of the likeliest class's `log(p)` and `1 - p`.
     """
 
@@ -116,7 +116,7 @@ def entropy(stats: LogitStats, gaps: Array) -> Array:
     return stats.log_total - gaps * stats.inverse
 
 
-def entropy_slope(x: Array, stats: LogitStats, gaps: Array) -> Array:
+def entropy_derivative(x: Array, stats: LogitStats, gaps: Array) -> Array:
     """`-p·(log(p) + entropy)`, for some of the logits."""
     return stats.probs(x) * (gaps * stats.inverse - _gap(x, stats.row_max))
 

@@ -1,4 +1,4 @@
-"""The gate of GELU, in both forms, accurate far into its lower tail.
+"""The gate of GELU, exact and approximate, accurate far into its lower tail.
 
 Both fall like `exp(-z)`, where `z` reaches 70. Rounding `z` would cost as many ulp. So with
 `precise`, that rounding is found and undone: `z` is exact for a coarse copy of `x`, and what lies
@@ -37,7 +37,7 @@ def _coarse(x: Array, steps: int) -> Array:
 
 
 def tanh_tail(x: Array, *, precise: bool) -> tuple[Array, Array]:
-    """`Φ` and GELU's slope at `-|x|`, for `Φ(x) = sigmoid(√(8/π)·(x + 0.044715·x³))`."""
+    """`Φ` and GELU's derivative at `-|x|`, for `Φ(x) = sigmoid(√(8/π)·(x + 0.044715·x³))`."""
     t = _size(x)
     z = t * (_LINEAR + _CUBIC * (t * t))
     lifted = platform.lifted_exp(-z)

@@ -21,7 +21,7 @@ def power_of_two(exponent: Array, dtype: DType) -> Array:
 
 
 class Length(NamedTuple):
-    """The length of each vector, kept as `scaled / factor` so that it is always finite."""
+    """The length of each vector, stored as `scaled / factor` so that it is always finite."""
 
     factor: Array
     """A power of two; 1 unless the plain sum of squares is out of range."""

@@ -1,4 +1,4 @@
-"""The logistic function and its logarithm, in forms that are accurate in both tails.
+"""The logistic function and its logarithm, by formulas that are accurate in both tails.
 
 All are written on `e = exp(-|x|)`, which never overflows. Each branches on `x >= 0`, as the
 derivative of `abs` does, so higher derivatives are right at 0 too.
@@ -27,7 +27,7 @@ def sigmoid_numerators(x: Array) -> tuple[Array, Array, Array]:
     return jnp.where(x >= 0, 1, e), jnp.where(x >= 0, e, 1), 1 + e
 
 
-def sigmoid_slope(x: Array) -> Array:
+def sigmoid_derivative(x: Array) -> Array:
     """`sigmoid(x) * (1 - sigmoid(x))`."""
     e = exp_neg_abs(x)
     return e / (1 + e * (2 + e))

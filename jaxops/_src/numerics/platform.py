@@ -1,4 +1,4 @@
-"""What serves one compiler. Most of it is for XLA:CPU, and other platforms get the plain form.
+"""Workarounds for one compiler. Most are for XLA:CPU, and other platforms get the plain formula.
 
 The choice is made when a program is lowered, so one that is exported for an accelerator holds no
 tuning for the CPU. `docs/adding-an-op.md` describes the habits that this works around.
@@ -12,18 +12,20 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from jaxops._src.core.arrays import Axes
+from jaxops._src.core.batching import max_over_batch
 from jaxops._src.core.dtypes import is_float
-from jaxops._src.core.lanes import max_over_lanes
+from jaxops._src.core.marks import Shortcut, marked
 from jaxops._src.core.sharding import vary_together
+from jaxops._src.jaxprs.control_flow import equations
+from jaxops._src.jaxprs.rewriting import evaluate, rewrite
 from jaxops._src.numerics.guarded import finite
 from jaxops._src.numerics.polynomials import polynomial
-from jaxops._src.programs.control_flow import equations
-from jaxops._src.programs.follow import is_followed
-from jaxops._src.programs.jaxprs import evaluate, rewrite
 
 T = TypeVar("T")
+U = TypeVar("U")
 _Unary = Callable[[Array], Array]
 
 
@@ -46,18 +48,18 @@ def reread(operands: T, after: Array | None = None) -> T:
     """
     structure: Any  # jaxlib's PyTreeDef has no annotations
     arrays, structure = jax.tree.flatten((operands, after))
-    # A barrier makes its arrays vary together under `shard_map`, so the plain form must too.
+    # A barrier makes its arrays vary together under `shard_map`, so `plain` must too.
     arrays = _choose(vary_together(arrays), cpu=lax.optimization_barrier, plain=_same)
     return structure.unflatten(arrays)[0]
 
 
 @partial(jax.jit, inline=True)
 def seal(x: Array) -> Array:
-    """The same array, kept out of the fusion of a neighbouring sum.
+    """The same array, excluded from the fusion of a neighbouring sum.
 
     A reduction on XLA:CPU absorbs the arithmetic around it, and has every value that this
-    arithmetic shares written to memory. It stops at a rounding, even at one to the
-    precision that `x` already has.
+    arithmetic shares written to memory. It stops at a rounding, even at one to the precision that
+    `x` already has.
     """
     limits = jnp.finfo(x.dtype)
     rounded = partial(lax.reduce_precision, exponent_bits=limits.nexp, mantissa_bits=limits.nmant)
@@ -66,13 +68,12 @@ def seal(x: Array) -> Array:
 
 def shortcut(applies: Array, known: T, compute: Callable[[], T], plain: Callable[[], T]) -> T:
     """`plain()`. The CPU branches to `known` or `compute()`; a GPU would wait for the host."""
-    if is_followed.value:
-        return plain()
+    applies = marked(Shortcut(False), applies)
     return _choose(cpu=lambda: lax.cond(applies, lambda: known, compute), plain=plain)
 
 
 def fewest_passes(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
-    """One of two forms of a result: with the fewest sums, or with the fewest rounds of them.
+    """One of two formulas for a result: with the fewest sums, or with the fewest rounds of them.
 
     On XLA:CPU each sum is a pass over memory. Accelerators take sums that do not depend on each
     other in one pass.
@@ -81,16 +82,16 @@ def fewest_passes(cpu: Callable[[], T], plain: Callable[[], T]) -> T:
 
 
 def if_fused(broadcast: Callable[[], T], loop: Callable[[], T]) -> T:
-    """One of two forms of a sum. XLA:GPU takes that of a huge broadcast without storing it."""
+    """One of two ways to sum. XLA:GPU sums a huge broadcast without storing it; the others loop."""
     return lax.platform_dependent(cpu=loop, tpu=loop, default=broadcast)
 
 
-def tuned(fun: Callable[[Any], T], cpu: Any, plain: Any) -> T:
+def tuned(fun: Callable[[U], T], cpu: U, plain: U) -> T:
     """`fun` of the CPU's settings, or of everyone else's."""
     return fun(plain) if cpu == plain else _choose(cpu=partial(fun, cpu), plain=partial(fun, plain))
 
 
-def waiting_for(earlier: Any, index: Array) -> Array:
+def waiting_for(earlier: object, index: Array) -> Array:
     """The same index, which the compiler cannot know before the earlier arrays are there.
 
     XLA:CPU would start all the steps of an unrolled loop at once, and hold their temporaries
@@ -99,7 +100,7 @@ def waiting_for(earlier: Any, index: Array) -> Array:
     for x in jax.tree.leaves(lax.stop_gradient(earlier)):
         if x.size and is_float(x):
             entry = x[(0,) * x.ndim]
-            index += max_over_lanes(jnp.isnan(entry) & jnp.isinf(entry)).astype(index.dtype)
+            index += max_over_batch(jnp.isnan(entry) & jnp.isinf(entry)).astype(index.dtype)
     return lax.optimization_barrier(index)  # or a write would read its own array, and copy it
 
 
@@ -112,7 +113,7 @@ def in_a_branch(step: Callable[[T], T], carry: T, index: Array | int) -> T:
 
 
 def largest(x: Array, axes: Axes) -> Array:
-    """The maximum of widened data; -inf for an empty slice."""
+    """The maximum of data that was upcast; -inf for an empty slice."""
 
     def of(halved: bool) -> Array:
         found = (0.5 * x if halved else x).max(axes, keepdims=True, initial=-jnp.inf)
@@ -129,8 +130,8 @@ def rounded_as(parameter: Array, gradient: Array) -> Array:
     XLA:TPU would give a sum between two casts a pass of its own.
     """
     is_vector = sum(size != 1 for size in parameter.shape) == 1
-    narrow = is_vector and parameter.dtype == jnp.bfloat16
-    return lax.reduce_precision(gradient, 8, 7) if narrow else gradient
+    is_rounded = is_vector and parameter.dtype == jnp.bfloat16
+    return lax.reduce_precision(gradient, 8, 7) if is_rounded else gradient
 
 
 def apart_from_rows(statistic: Array) -> Array:
@@ -160,7 +161,7 @@ def for_another_pass(arrays: T, earlier: Array) -> T:
 
 
 def is_zero_or_one(p: Array) -> Array:
-    """Asked otherwise than in a backward rule, since XLA:TPU writes out a test that they share."""
+    """Whether `p` is 0 or 1, tested unlike in a backward rule: XLA:TPU stores a test they share."""
     return p * (1 - p) == 0
 
 
@@ -193,7 +194,7 @@ def with_fenced_cumsums(fun: Callable[..., T]) -> Callable[..., T]:
     XLA of JAX 0.10 and 0.11 merges the two steps, and then loses the padding.
     """
 
-    def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+    def rule(eqn: JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         inner = equations(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else ()
         if any(each.primitive.name == "cumsum" for each in inner):
             return rewrite(eqn.params["jaxpr"], rule, operands)
@@ -201,14 +202,14 @@ def with_fenced_cumsums(fun: Callable[..., T]) -> Callable[..., T]:
         return lax.optimization_barrier(results) if eqn.primitive.name == "cumsum" else results
 
     def fenced(*args: Any) -> T:
-        program, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-        results = rewrite(program, rule, jax.tree.leaves(args))
+        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+        results = rewrite(jaxpr, rule, jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return fenced if jax.__version_info__ < (0, 12, 1) else fun
 
 
-# The functions below are spelled out in arithmetic, for float32. On their narrow domains that is
+# The functions below are spelled out in arithmetic, for float32. On their small domains that is
 # cheaper than XLA's own. And XLA:CPU repeats arithmetic in each pass, where it would write an
 # `exp` that a value shares with its gradient to memory.
 
@@ -218,13 +219,13 @@ _LOG2_LOW = math.log(2) - _LOG2_HIGH
 _SERIES = (0.00139262508, 0.00836323288, 0.0416665542, 0.166665767, 0.5)
 
 
-def _spelled_out(cpu: _Unary, plain: _Unary, slope: _Unary) -> _Unary:
+def _spelled_out(cpu: _Unary, plain: _Unary, derivative: _Unary) -> _Unary:
     @jax.custom_jvp
     @partial(jax.jit, inline=True)
     def fun(x: Array) -> Array:
         return _choose(x, cpu=cpu, plain=plain) if x.dtype == jnp.float32 else plain(x)
 
-    fun.defjvps(lambda dx, _, x: dx * slope(x))
+    fun.defjvps(lambda dx, _, x: dx * derivative(x))
     return fun
 
 

@@ -5,17 +5,16 @@ much-used row is therefore read from several copies, each of which sums a share 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._src.core.arrays import false_like, is_static
+from jaxops._src.core.marks import Shortcut, marked
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics import platform
-from jaxops._src.programs.follow import is_followed
 
 _MANY = 2**15  # up to so many terms, a sum in sequence in float32 has an error below 1e-3
 _COPIES = 512  # of all rows together, unless a copy would have more uses than `_SHARE`
@@ -26,23 +25,23 @@ def _take(table: Array, ids: Array) -> Array:
     return jnp.take(table, ids, 0, mode="clip")
 
 
-def _are_many(mapped: Array, count: Any) -> Array:
-    """Whether `count` ids in each lane that maps `mapped` are many. It compiles to a constant."""
+def _are_many(mapped: Array, count: int) -> Array:
+    """Whether `count` ids, times the batch sizes of `mapped`, are many, as a constant."""
     answer = custom_vmap(lambda _: jnp.asarray(count > _MANY if is_static(count) else True))
-    answer.def_vmap(lambda lanes, _, mapped: (_are_many(mapped, count * lanes), False))
+    answer.def_vmap(lambda size, _, mapped: (_are_many(mapped, count * size), False))
     return answer(mapped)
 
 
-def _of_all_lanes(fun: Callable[[Array], Array], ids: Array, *, for_each_id: bool) -> Array:
-    """`fun` of the ids of all lanes together. It gives a number for each id, or one vector."""
+def _of_whole_batch(fun: Callable[[Array], Array], ids: Array, *, for_each_id: bool) -> Array:
+    """`fun` of the ids of all batch elements at once. It gives a number per id, or one vector."""
 
     @custom_vmap
     def call(ids: Array) -> Array:
         return auto_partitioned(fun, [ids], layout(ids) if for_each_id else [None])
 
     @call.def_vmap
-    def _(lanes: int, mapped: Any, ids: Array) -> tuple[Array, bool]:
-        return _of_all_lanes(fun, ids, for_each_id=for_each_id), for_each_id
+    def _(size: int, mapped: Sequence[bool], ids: Array) -> tuple[Array, bool]:
+        return _of_whole_batch(fun, ids, for_each_id=for_each_id), for_each_id
 
     return call(ids)
 
@@ -81,12 +80,13 @@ def _from_copies(table: Array, ids: Array) -> Array:
 
     # Behind the barrier, XLA:CPU does not spend seconds on counting constant ids as it compiles.
     ids = platform.reread(jnp.clip(ids, 0, rows - 1).astype(jnp.int32))
-    table = extended(table, _of_all_lanes(last_copy, ids, for_each_id=False))
-    return _take(table, _of_all_lanes(new_ids, ids, for_each_id=True))
+    table = extended(table, _of_whole_batch(last_copy, ids, for_each_id=False))
+    return _take(table, _of_whole_batch(new_ids, ids, for_each_id=True))
 
 
 def take_rows(table: Array, ids: Array) -> Array:
     """`table[ids]`, with the ids clipped to its rows."""
-    if table.dtype == jnp.float64 or ids.size == 0 or is_followed.value:
+    if table.dtype == jnp.float64 or ids.size == 0:
         return _take(table, ids)
-    return lax.cond(_are_many(false_like(ids), ids.size), _from_copies, _take, table, ids)
+    are_many = marked(Shortcut(False), _are_many(false_like(ids), ids.size))
+    return lax.cond(are_many, _from_copies, _take, table, ids)

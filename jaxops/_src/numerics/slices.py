@@ -1,4 +1,4 @@
-"""Passes over the slices of an array: the one place that widens, masks and rereads."""
+"""Passes over the slices of an array: the one place that upcasts, masks and rereads."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ class Slices:
         axes: The axes along which a slice runs.
         where: The entries that count. The others read as 0.
         axis_name: A named axis over which the slices continue. Only `sum` stays on one device.
-        dtype: The dtype to compute in, if it is not the wide dtype of `x`.
+        dtype: The dtype to compute in, if it is not `wide_type(x)`.
     """
 
     def __init__(

@@ -13,8 +13,8 @@ from jaxops._src.numerics.guarded import safe_mul
 from jaxops._src.numerics.logistic import (
     exp_neg_abs_times,
     negative_log_sigmoid,
+    sigmoid_derivative,
     sigmoid_numerators,
-    sigmoid_slope,
 )
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
@@ -36,7 +36,7 @@ def _sigmoid_value(x: Array) -> Array:
     return up / total
 
 
-_sigmoid = elementwise(_sigmoid_value, sigmoid_slope)
+_sigmoid = elementwise(_sigmoid_value, sigmoid_derivative)
 
 
 @public
@@ -103,7 +103,7 @@ def softplus(x: ArrayLike) -> Array:
 
 
 def _tanh_slope(x: Array) -> Array:
-    return 4 * sigmoid_slope(2 * x)
+    return 4 * sigmoid_derivative(2 * x)
 
 
 _tanh = elementwise(jnp.tanh, _tanh_slope)

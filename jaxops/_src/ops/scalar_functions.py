@@ -12,8 +12,8 @@ from jaxops._src.core import arguments as check
 from jaxops._src.core.arrays import false_like
 from jaxops._src.core.dtypes import is_float, wide_type
 from jaxops._src.core.rule import forward_mode
-from jaxops._src.programs import closures
-from jaxops._src.programs.guard.transform import enclose
+from jaxops._src.guard.transform import enclose
+from jaxops._src.jaxprs import closures
 
 Closure = list[Array]
 #: `(closure, number) -> number`.
@@ -33,9 +33,7 @@ def converted(op: str, fun: Callable[[Array], Any], data: Array) -> tuple[Functi
             )
         return jnp.asarray(y, value.dtype)
 
-    (program,), closure, _ = closures.convert(
-        checked, [[jnp.zeros((), wide_type(data))]], false_like(data)
-    )
+    program, closure = closures.convert(checked, jnp.zeros((), wide_type(data)), false_like(data))
     if any(jnp.iscomplexobj(each) for each in closure):
         raise TypeError(f"{op}: `fun` must close over real arrays, got a complex one")
     return program, closure

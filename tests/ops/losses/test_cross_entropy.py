@@ -1,4 +1,4 @@
-"""The cross entropy, and the labels that it shares with the chunked loss."""
+"""The cross entropy, and the labels that it shares with the fused loss."""
 
 from functools import partial
 

@@ -12,15 +12,15 @@ from jax import Array, lax
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import false_like, is_static, with_rank
+from jaxops._src.core.batching import is_shared_by_batch, max_over_batch
 from jaxops._src.core.dtypes import float_type, wide_type
-from jaxops._src.core.lanes import lanes_share, max_over_lanes
+from jaxops._src.core.marks import Shortcut, marked
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.sharding import auto_partitioned, layout
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div, safe_sqrt
 from jaxops._src.ops.geometry import pairs_exact, pairs_gram
 from jaxops._src.ops.geometry.directions import normalize
-from jaxops._src.programs.follow import is_followed
 
 _Metric = Literal["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
@@ -63,12 +63,10 @@ def _gather(b: Array, partner: Array) -> Array:
 
 def _by_closeness(close: Array, a: Array, b: Array, *ways: Callable[[], _Result]) -> _Result:
     """Takes the way for no close pairs, for a few in each row, or for any input."""
-    if is_followed.value:
-        return ways[-1]()
     most = close.sum(-1, dtype=jnp.int32).max()
     tame = jnp.maximum(jnp.abs(a).max(), jnp.abs(b).max()) < 2.0 ** (jnp.finfo(a.dtype).maxexp // 4)
     way = jnp.where(tame & (most <= _REPAIRS), jnp.minimum(most, 1), 2)
-    return lax.switch(max_over_lanes(way), ways)
+    return lax.switch(marked(Shortcut(2), max_over_batch(way)), ways)
 
 
 def _repair(fix: Callable[..., Any], total: Any, b: Array, *rows: Array) -> tuple[Any, Array]:
@@ -92,7 +90,7 @@ def _repair(fix: Callable[..., Any], total: Any, b: Array, *rows: Array) -> tupl
         summed, found = lax.scan(step, total, list(map(blocks, rows)))
         return summed, lax.collapse(jnp.moveaxis(found, 0, -2), -3, -1)[..., :points, :]
 
-    return lax.cond(lanes_share(rows[0], rows[1:]), by_blocks, lambda: fix(total, *rows))
+    return lax.cond(is_shared_by_batch(rows[0], rows[1:]), by_blocks, lambda: fix(total, *rows))
 
 
 def _distances(a: Array, b: Array, metric: str, same: bool) -> Array:

@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.lanes import pooled_if_shared
+from jaxops._src.core.batching import pooled_if_shared
 from jaxops._src.numerics.lengths import power_of_two
 
 _product = partial(jnp.einsum, precision="highest")

@@ -9,7 +9,7 @@ from jaxops._src.core.arguments import ArrayLike
 from jaxops._src.core.arrays import other_axes
 from jaxops._src.core.rule import public
 from jaxops._src.ops.layers.channels import per_channel
-from jaxops._src.ops.layers.standardization import Groups, Statistics, standardized
+from jaxops._src.ops.layers.standardization import ChannelGroups, Statistics, standardized
 
 
 def divisor(op: str, name: str, value: Any, channels: int) -> int:
@@ -63,7 +63,7 @@ def group_norm(
             f"{op}: `channel_axis` must not be the first axis of shape {shape}, which holds the "
             "examples; for one example, pass `x[None]`"
         )
-    pooled = Groups(axis, divisor(op, "groups", groups, shape[axis]))
+    pooled = ChannelGroups(axis, divisor(op, "groups", groups, shape[axis]))
     return standardized(
         x,
         *per_channel(op, shape, "channel_axis", axis, scale=scale, bias=bias),

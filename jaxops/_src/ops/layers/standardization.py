@@ -26,7 +26,7 @@ from jaxops._src.numerics.moments import (
 from jaxops._src.numerics.slices import Lazy, Operand, Slices
 
 
-class Groups(NamedTuple):
+class ChannelGroups(NamedTuple):
     """Neighbouring channels that pool their statistics."""
 
     axis: int
@@ -38,7 +38,7 @@ class Statistics(NamedTuple):
 
     axes: Axes
     centered: bool = True
-    groups: Groups | None = None
+    groups: ChannelGroups | None = None
     axis_name: AxisName = None
     everywhere: bool = False
     """Whether masked entries are normalised like the others, as in Flax, or come out as 0."""
@@ -191,7 +191,9 @@ class _Entries:
 class _Pooled(Slices):
     """A sum is that of one channel, and a mean that of its group."""
 
-    def __init__(self, x: Array, where: Array | None, on: Statistics, groups: Groups) -> None:
+    def __init__(
+        self, x: Array, where: Array | None, on: Statistics, groups: ChannelGroups
+    ) -> None:
         super().__init__(x, on.axes, where, axis_name=on.axis_name)
         self.axis, self.groups = groups
         self.size, self.alone = x.shape[self.axis] // max(1, self.groups), False

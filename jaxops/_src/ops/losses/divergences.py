@@ -14,7 +14,7 @@ from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.numerics.exponentials import (
     LogitStats,
     entropy,
-    entropy_slope,
+    entropy_derivative,
     example_logits,
     gap_sum,
     logit_stats,
@@ -37,7 +37,7 @@ def _entropy_backward(
     g: Array, saved: tuple[LogitStats, Array], x: Array, *, where: Array | None, axis: int
 ) -> tuple[Array]:
     g = lax.expand_dims(masked(g, where), [axis])
-    return (chain(g, entropy_slope(example_logits(x, where, axis), *saved)),)
+    return (chain(g, entropy_derivative(example_logits(x, where, axis), *saved)),)
 
 
 _entropy = differentiable(_entropy_value, _entropy_backward)

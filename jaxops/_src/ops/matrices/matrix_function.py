@@ -16,6 +16,7 @@ from jaxops._src.core.dtypes import float_type
 from jaxops._src.core.rule import chain, compiled, differentiable, public
 from jaxops._src.core.scans import keep_rules_in_jvp
 from jaxops._src.core.selective import differentiated_as
+from jaxops._src.guard.transform import enclose
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div
 from jaxops._src.ops.matrices import divided
@@ -35,7 +36,6 @@ from jaxops._src.ops.scalar_functions import (
     each,
     variants,
 )
-from jaxops._src.programs.guard.transform import enclose
 
 _OP = "matrix_function"
 

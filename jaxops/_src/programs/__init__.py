@@ -1,1 +1,0 @@
-"""All that reads or rebuilds a jaxpr, the program that JAX traces from a function."""

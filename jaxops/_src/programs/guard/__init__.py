@@ -1,1 +1,0 @@
-"""`guard`, which cancels the NaNs of a derivative whose right value is known."""
