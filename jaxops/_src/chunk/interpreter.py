@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from jaxops._src.chunk import logits, tail
 from jaxops._src.chunk.cover import Unit
+from jaxops._src.chunk.inside_rules import chunked_inside
 from jaxops._src.chunk.loops import in_a_loop
 from jaxops._src.chunk.regions import Region
 from jaxops._src.chunk.scalar_rules import ScalarRule
@@ -94,6 +95,8 @@ class PlanInterpreter:
                 return nested(operands)
             rebuilt = self._plan.rebuilt.get(unit)
             with as_written(unit.eqn):
+                if unit in self._plan.rules:
+                    return chunked_inside(self._plan.undifferentiated, unit.eqn, operands)
                 return rebuilt(operands) if rebuilt else evaluate(unit.eqn, *operands)
         if isinstance(unit, ScalarRule):
             return unit(self._plan.undifferentiated, operands)

@@ -1,4 +1,4 @@
-"""Which intermediates are large: above the limit, and much larger than what they are made from."""
+"""Which intermediates are large, and which of them must be chunked together."""
 
 import math
 from collections import defaultdict
@@ -11,24 +11,38 @@ from jaxops._src.core.arrays import is_static
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.sharding import splitting_axes
 from jaxops._src.jaxprs.control_flow import subprograms
+from jaxops._src.jaxprs.primitives import CHEAP, CONTRACTIONS
 from jaxops._src.rows.graph import Equation, Graph, Variable
 
 #: An array that is smaller than another by this factor is never chunked along with it.
 FAR_SMALLER = 16
-PRODUCTS = ("conv_general_dilated", "dot_general")
 
 
-def count_devices(aval: Any) -> int:
-    """The devices that share an array. The automatic axes of a mesh are taken to split it."""
-    mesh = aval.sharding.mesh
-    return math.prod(mesh.shape[name] for name in (*mesh.auto_axes, *splitting_axes([aval])))
+def _explicit_parts(aval: Any) -> int:
+    return math.prod(aval.sharding.mesh.shape[name] for name in splitting_axes([aval]))
 
 
-def device_bytes(aval: Any) -> int:
-    """What an array takes on one device, or 0 if that is unknown."""
+def most_bytes(aval: Any) -> int:
+    """What an array takes on a device if no automatic axis splits it, or 0 if that is unknown."""
     if not hasattr(aval, "sharding") or not is_static(*aval.shape):
         return 0
-    return math.prod(aval.shape) * aval.dtype.itemsize // count_devices(aval)
+    return math.prod(aval.shape) * aval.dtype.itemsize // _explicit_parts(aval)
+
+
+def count_parts(x: Variable) -> int:
+    """The devices that are known to share an array."""
+    return _explicit_parts(x.aval) * math.prod(split.parts for split in x.splits.values())
+
+
+def count_unknown_parts(x: Variable) -> int:
+    """The size of the other automatic axes, which may split the array or repeat it."""
+    mesh = x.aval.sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes if name not in x.splits)
+
+
+def bytes_of(x: Variable) -> int:
+    """What an array takes on one device at most, or 0 if that is unknown."""
+    return most_bytes(x.aval) // math.prod(split.parts for split in x.splits.values())
 
 
 def stacked_bytes(eqn: JaxprEqn) -> int:
@@ -36,7 +50,7 @@ def stacked_bytes(eqn: JaxprEqn) -> int:
     if eqn.primitive.name != "scan" or not is_static(eqn.params["length"]):
         return 0
     carried = (v.aval for v in eqn.outvars[: len(subprograms(eqn)[0].carried)])
-    return eqn.params["length"] * max(map(device_bytes, filter(is_inexact, carried)), default=0)
+    return eqn.params["length"] * max(map(most_bytes, filter(is_inexact, carried)), default=0)
 
 
 def _is_alike(y: Variable, x: Variable, equation: Equation) -> bool:
@@ -50,20 +64,13 @@ def candidates(graph: Graph, max_bytes: int) -> set[Variable]:
     for equation in graph.equations:
         for x in equation.operands:
             readers[x].append(equation)
-    found = {
-        y for each in graph.equations for y in each.results if device_bytes(y.aval) > max_bytes
-    }
+    found = {y for each in graph.equations for y in each.results if bytes_of(y) > max_bytes}
     unseen = list(found)
     while unseen:
         x = unseen.pop()
         for equation in filter(None, [x.equation, *readers[x]]):
             for y in (*equation.operands, *equation.results):
-                if (
-                    y.equation
-                    and y not in found
-                    and device_bytes(y.aval)
-                    and _is_alike(y, x, equation)
-                ):
+                if y.equation and y not in found and bytes_of(y) and _is_alike(y, x, equation):
                     found.add(y)
                     unseen.append(y)
     return found
@@ -94,22 +101,19 @@ def _has_a_large_state(equation: Equation, max_bytes: int) -> bool:
         return False
     (body,), length = subprograms(equation.eqn), equation.eqn.params["length"]
     given = [
-        (i, x)
-        for i, x in enumerate(equation.operands)
-        if device_bytes(x.aval) and not _is_broadcast(x)
+        (i, x) for i, x in enumerate(equation.operands) if bytes_of(x) and not _is_broadcast(x)
     ]
     made_from = max((x.size // length if i in body.rows else x.size for i, x in given), default=0)
     return any(
-        2 * made_from <= y.size
-        for y in equation.results[: len(body.carried)]
-        if device_bytes(y.aval)
+        2 * made_from <= y.size for y in equation.results[: len(body.carried)] if bytes_of(y)
     )
 
 
 class LargeArrays:
     """The large arrays among some candidates, in families of those that meet in an equation.
 
-    A family is known by the place of its first equation.
+    A family begins where an array has twice the entries of what it is made from, or is `forced`. It
+    is known by the place of its first equation.
     """
 
     def __init__(
@@ -119,6 +123,7 @@ class LargeArrays:
         max_bytes: int,
         logits: Collection[Variable] = (),
         given_up: Collection[Variable] = (),
+        forced: Collection[Variable] = (),
     ) -> None:
         self.broadcasts: set[Variable] = set()
         """The candidates that only repeat or count entries. They cost nothing to make whole."""
@@ -127,7 +132,7 @@ class LargeArrays:
         loops = (x for x in graph.equations if _has_a_large_state(x, max_bytes))
         self.loops = {x for x in loops if not any(y in given_up for y in x.results)}
         """The loops whose residuals are large, though their results may be small."""
-        self._logits = logits
+        self._logits, self._forced = logits, forced
         self._joined: dict[int, int] = {}
         self._made_from: dict[Variable, int] = {}
         for equation in graph.equations:
@@ -139,7 +144,7 @@ class LargeArrays:
         self.upstream: dict[Variable, frozenset[int]] = defaultdict(frozenset)
         """The families that an array depends on."""
         for equation in graph.equations:
-            own = self.read_by(equation) | self.families(equation.results)
+            own = self.touched_by(equation)
             for family in own:
                 self.equations[family].append(equation)
             found = own.union(*(self.upstream[x] for x in equation.operands))
@@ -154,11 +159,15 @@ class LargeArrays:
         own = [self._first(equation.place)] if equation in self.loops else []
         return self.families(equation.operands).union(own)
 
+    def touched_by(self, equation: Equation | None) -> frozenset[int]:
+        """The families whose arrays an equation reads, holds or makes."""
+        return self.read_by(equation) | self.families(equation.results) if equation else frozenset()
+
     def is_logits(self, first: int) -> bool:
         """Whether a family has a matrix product, and enters no other."""
         readers = (x for x in self.equations[first] if self.read_by(x))
         has_product = any(x.name == "dot_general" for x in self.equations[first])
-        return has_product and not any(x.name in PRODUCTS or x in self.loops for x in readers)
+        return has_product and not any(x.name in CONTRACTIONS or x in self.loops for x in readers)
 
     def _first(self, place: int) -> int:
         first = place
@@ -173,15 +182,39 @@ class LargeArrays:
             return
         first, *others = sorted({equation.place, *map(self._first, self.families(large))})
         self._joined.update(dict.fromkeys(others, first))
-        small = (x for x in equation.operands if x not in self.broadcasts and device_bytes(x.aval))
+        small = (x for x in equation.operands if x not in self.broadcasts and bytes_of(x))
         sizes = [self._made_from[x] for x in large] or [x.size for x in small]
         made_from = max(sizes, default=0)
         if not large and equation.name == "dot_general" and equation.results[0] in self._logits:
             hidden, kernel = equation.operands  # the engine saves memory for few tokens too
             made_from = min(made_from, max(hidden.size, kernel.size // 4))
         for y in results:
-            if 2 * made_from <= y.size or any(_is_alike(y, x, equation) for x in large):
+            if (
+                y in self._forced
+                or 2 * made_from <= y.size
+                or any(_is_alike(y, x, equation) for x in large)
+            ):
                 self.family[y], self._made_from[y] = first, made_from
+
+
+def without_growth(graph: Graph, among: set[Variable], large: LargeArrays) -> set[Variable]:
+    """The candidates that never meet a large array, such as those that follow from a huge input."""
+    cheap = (x for x in among if x.equation and x.equation.name in CHEAP)
+    views = set(large.broadcasts)  # these cost nothing to make whole, like a transposed input
+    for x in sorted(cheap, key=lambda x: x.equation.place if x.equation else 0):
+        if x.equation and all(y in views or not y.equation for y in x.equation.operands):
+            views.add(x)
+    neighbours: dict[Variable, set[Variable]] = defaultdict(set)
+    for equation in graph.equations:
+        own = among.intersection((*equation.operands, *equation.results)) - views
+        for x in own:
+            neighbours[x] |= own
+    apart, unseen = among - views, list(large.family)
+    while unseen:
+        found = neighbours[unseen.pop()] & apart
+        apart -= found
+        unseen += found
+    return apart
 
 
 def logits_among(graph: Graph, max_bytes: int) -> set[Variable]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.chunk.large import count_devices, device_bytes
+from jaxops._src.chunk.large import bytes_of, count_parts, count_unknown_parts
 from jaxops._src.chunk.regions import Region
 from jaxops._src.core.dtypes import is_float, widen
 from jaxops._src.core.selective import with_derivatives_of
@@ -60,18 +60,18 @@ def scan_in_chunks(step: Any, carry: Any, rows: Any, length: int, size: int) -> 
 def _count_chunks(region: Region, length: int, max_bytes: int) -> int:
     """For so many rows on each device."""
     inputs, row_bytes = region.program.inputs(region.wanted), max(1, region.row_bytes)
-    shared = sum(device_bytes(x.variable.aval) for x in inputs if x.view is None)
+    shared = sum(bytes_of(x.variable) for x in inputs if x.view is None)
     # Each chunk adds to the gradients of the shared operands. Where that is cheap, take more.
     is_cheap = 8 * _FEWEST_CHUNKS * shared <= length * row_bytes
-    fewest = max(
-        _FEWEST_CHUNKS * (1 + is_cheap), math.ceil(length / max(1, max_bytes // row_bytes))
-    )
+    # If an axis of the mesh does not split the rows after all, each device makes all its shares.
+    rows = max_bytes // row_bytes // max(count_unknown_parts(x.variable) for x in region.large)
+    fewest = max(_FEWEST_CHUNKS * (1 + is_cheap), math.ceil(length / max(1, rows)))
     # Rows that are left over would take a second copy of the loop's body.
     return next((n for n in range(fewest, fewest * 5 // 4 + 1) if length % n == 0), fewest)
 
 
 def _devices(region: Region) -> _Devices:
-    sharing = max(count_devices(x.variable.aval) for x in region.large)
+    sharing = max(count_parts(x) * count_unknown_parts(x) for x, _ in region.large)
     return _Devices(math.gcd(region.count, sharing))
 
 

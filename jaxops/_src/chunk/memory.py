@@ -6,13 +6,14 @@ there, and a cotangent for each array that was alive there. The estimate is mean
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from jaxops._src.chunk.large import device_bytes
+from jaxops._src.chunk.large import bytes_of
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.jaxprs.primitives import (
-    COPIES,
+    BY_THEIR_RESULT,
+    CHEAP,
     ELEMENTWISE,
     LINEAR,
     PRODUCTS,
@@ -20,31 +21,8 @@ from jaxops._src.jaxprs.primitives import (
 )
 from jaxops._src.rows.graph import Equation, Variable
 
-#: XLA computes these again inside each kernel that reads them, and stores nothing.
-CHEAP = {
-    *COPIES,
-    *("abs", "add", "add_any", "and", "broadcast_in_dim", "convert_element_type", "eq", "ge", "gt"),
-    *(
-        "integer_pow",
-        "iota",
-        "is_finite",
-        "le",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "or",
-    ),
-    *("reshape", "select_n", "sign", "slice", "split", "square", "squeeze", "sub", "transpose"),
-    *("bitcast_convert_type", "shift_right_logical", "xor"),
-}
-#: These take such operands into their own kernel.
+#: These take cheap operands into their own kernel.
 _FUSING = CHEAP | ELEMENTWISE | {"reduce_max", "reduce_min", "reduce_sum"}
-#: The derivative of these needs their result, and not their operand.
-_BY_THEIR_RESULT = ("exp", "expm1", "logistic", "rsqrt", "sqrt", "tan", "tanh")
 
 
 class HasVariables(Protocol):
@@ -72,7 +50,7 @@ class Footprint(NamedTuple):
 
 def total_bytes(variables: Iterable[Variable]) -> int:
     """On one device."""
-    return sum(device_bytes(x.aval) for x in variables)
+    return sum(map(bytes_of, variables))
 
 
 def of_primitive(equation: Equation, differentiated: set[Variable]) -> Footprint:
@@ -92,7 +70,7 @@ def of_primitive(equation: Equation, differentiated: set[Variable]) -> Footprint
         )
     if name == "div" and operands[1] not in differentiated:
         return Footprint(operands[1:])
-    return Footprint(equation.results if name in _BY_THEIR_RESULT else operands)
+    return Footprint(equation.results if name in BY_THEIR_RESULT else operands)
 
 
 class Timeline:
@@ -104,6 +82,7 @@ class Timeline:
         footprint: That of a unit, given the variables that are differentiated.
         is_stacked: Whether the residuals leave a loop or a branch. JAX then hands out each, so XLA
             cannot compute the cheap ones again.
+        stored: Arrays that count as stored, even if XLA might fuse them.
     """
 
     def __init__(
@@ -113,6 +92,7 @@ class Timeline:
         footprint: Callable[..., Footprint],
         *,
         is_stacked: bool = False,
+        stored: Collection[Variable] = (),
     ) -> None:
         count, made = len(units), {y: i for i, unit in enumerate(units) for y in unit.results}
         read = {x for unit in units for x in unit.operands}
@@ -122,7 +102,7 @@ class Timeline:
         self.last_read = {x: i for i, unit in enumerate(units) for x in unit.operands if x in made}
         self.last_read |= {y: count for y in outputs if y in made}
         self.made = made
-        stored = {x for unit in units if _name(unit) not in _FUSING for x in unit.operands}
+        stored = {*stored, *(x for y in units if _name(y) not in _FUSING for x in y.operands)}
 
         self.residuals, self.working = [0] * count, [0] * count
         """For each unit, the bytes that it adds to the residuals, and its other bytes."""

@@ -64,7 +64,7 @@ class Nested:
     def __init__(
         self,
         equation: Equation,
-        plan: Callable[[ClosedJaxpr], "JaxprPlan"],
+        plan: Callable[[ClosedJaxpr, Sequence[Variable]], "JaxprPlan"],
         producers: Producers = Producers(),  # noqa: B008
         subs: list[Subprogram] | None = None,
     ) -> None:
@@ -72,7 +72,7 @@ class Nested:
         self._small = [x not in producers.results for x in equation.operands]
         self.operands = [*producers.operands, *itertools.compress(equation.operands, self._small)]
         self.results = equation.results
-        self.plans = [plan(self._with_producers(sub)) for sub in self._subs]
+        self.plans = [plan(self._with_producers(sub), self._given(sub)) for sub in self._subs]
         self.recomputes = Recomputes.NOTHING
 
     @property
@@ -81,6 +81,11 @@ class Nested:
         return bool(self._producers.results or self.recomputes) or any(
             x.changes for x in self.plans
         )
+
+    def _given(self, sub: Subprogram) -> list[Variable]:
+        """The operands that give the inputs of a jaxpr."""
+        own = (self.equation.operands[i] for i in sub.operands if self._small[i])
+        return [*self._producers.operands, *own]
 
     def _with_producers(self, sub: Subprogram) -> ClosedJaxpr:
         """A jaxpr that takes the producers' operands, and then its own small ones."""

@@ -9,32 +9,30 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxops._src.chunk import tail, warn
 from jaxops._src.chunk.checkpoints import Checkpoints
-from jaxops._src.chunk.cover import Cover, Unit, in_order
+from jaxops._src.chunk.choice import Choice
+from jaxops._src.chunk.cover import Unit
+from jaxops._src.chunk.footprints import Estimator
 from jaxops._src.chunk.interpreter import PlanInterpreter, is_a_key
-from jaxops._src.chunk.large import (
-    FAR_SMALLER,
-    LargeArrays,
-    candidates,
-    device_bytes,
-    logits_among,
-    made_from_alike,
-    stacked_bytes,
-)
+from jaxops._src.chunk.large import FAR_SMALLER, LargeArrays, most_bytes, stacked_bytes
 from jaxops._src.chunk.nested import NESTING, Nested, only_reads
 from jaxops._src.chunk.producers import Producers
 from jaxops._src.chunk.reductions import last_axis_first
 from jaxops._src.chunk.regions import Region
+from jaxops._src.chunk.splits import follow_constraints
+from jaxops._src.core.marks import OWN_RULE
 from jaxops._src.guard.primitive import guarded_program
 from jaxops._src.jaxprs.control_flow import (
     Subprogram,
     has_own_rule,
     has_side_effects,
     held_equations,
+    implementation,
     is_plain_call,
     rebuild,
     subprograms,
 )
 from jaxops._src.jaxprs.rewriting import ClosedJaxpr, evaluate, opened, rewrite
+from jaxops._src.rows.custom_rules import note_of_rule
 from jaxops._src.rows.equivalents import empty_results, is_fused_loss
 from jaxops._src.rows.graph import Equation, Graph, Variable, equations_behind
 
@@ -55,11 +53,6 @@ class Settings(NamedTuple):
     """If not, a custom rule is an ordinary call."""
     has_budget: bool = False
     """With one, small equations matter too, so all calls are opened."""
-
-    @classmethod
-    def for_an_estimate(cls) -> "Settings":
-        """Those under which nothing is chunked."""
-        return cls(sys.maxsize, sys.maxsize, sys.maxsize, guarded=False, has_budget=True)
 
 
 def runs_once(equation: Equation) -> bool:
@@ -83,9 +76,14 @@ def _constant_keys(order: Sequence[Unit]) -> list[Equation]:
 
 
 class JaxprPlan:
-    """A jaxpr as a list of units, with its large intermediates in chunks."""
+    """A jaxpr as a list of units, with its large intermediates in chunks.
 
-    def __init__(self, closed: ClosedJaxpr, settings: Settings) -> None:
+    For the jaxpr of a loop or a call, `operands` are what gives its inputs.
+    """
+
+    def __init__(
+        self, closed: ClosedJaxpr, operands: Sequence[Variable] = (), *, settings: Settings
+    ) -> None:
         self._closed, self.settings, self._limit = closed, settings, settings.logit_bytes
         self.input_types = [v.aval for v in opened(closed)[0].invars]
         self.order: list[Unit] = []
@@ -93,14 +91,24 @@ class JaxprPlan:
         """The segments of that order which are computed again."""
         self.rebuilt: dict[Equation, Callable[[list[Any]], list[Any]]] = {}
         """The calls of `shard_map` whose jaxprs are chunked."""
+        self.rules: set[Equation] = set()
+        """The calls of custom rules, and of libraries' primitives, that are chunked inside."""
         self._lost: list[warn.Lost] = []
         self._nested: dict[Unit, Nested] = {}
         self._largest = functools.cache(self._largest_inside)
+        self._implementation = functools.cache(implementation)
         self._inside = functools.cache(self._with_producers)
         if not settings.has_budget and self._largest(opened(closed)[0]) <= self._limit:
             return
         self.graph = Graph(closed, self._replacement)
-        order = in_order(self.graph, self._cover())
+        for x, operand in zip(self.graph.inputs, operands, strict=False):
+            x.splits = dict(operand.splits) if x.shape == operand.shape else {}
+        follow_constraints(self.graph)
+        footprint = functools.partial(Estimator(self.as_written).footprint, self)
+        logit_bytes = None if settings.guarded else settings.logit_bytes
+        choice = Choice(self.graph, settings.max_bytes, logit_bytes, self._nest, footprint)
+        order = choice.order
+        self._lost += (x for x in choice.lost if x.reason or not settings.has_budget)
         self.loss, self.early = tail.linear_loss_of(
             order, [] if settings.in_a_loop else self.graph.outputs
         )
@@ -113,6 +121,15 @@ class JaxprPlan:
             if isinstance(unit, Equation):
                 self._look_inside(unit)
 
+    @classmethod
+    def as_written(cls, closed: ClosedJaxpr, operands: Sequence[Variable] = ()) -> "JaxprPlan":
+        """The plan that chunks nothing, for an estimate."""
+        return cls(
+            closed,
+            operands,
+            settings=Settings(sys.maxsize, sys.maxsize, sys.maxsize, False, has_budget=True),
+        )
+
     @property
     def changes(self) -> bool:
         """Whether it differs from the jaxpr."""
@@ -122,6 +139,7 @@ class JaxprPlan:
             is_chunked
             or has_segments
             or self.rebuilt
+            or self.rules
             or any(x.changes for x in self._nested.values())
         )
 
@@ -146,23 +164,27 @@ class JaxprPlan:
 
     def _largest_inside(self, jaxpr: Jaxpr) -> int:
         """The bytes of the largest array that a jaxpr makes."""
-        sizes = [device_bytes(v.aval) for eqn in jaxpr.eqns for v in eqn.outvars]
+        sizes = [most_bytes(v.aval) for eqn in jaxpr.eqns for v in eqn.outvars]
         sizes += (max(stacked_bytes(eqn), self._largest_within(eqn)) for eqn in jaxpr.eqns)
         return max(sizes, default=0)
 
     def _largest_within(self, eqn: JaxprEqn) -> int:
         """A fused loss keeps its own memory small, so nothing inside it counts."""
-        subs = [] if is_fused_loss(eqn) else subprograms(eqn)
-        return max((self._largest(opened(x.jaxpr)[0]) for x in subs), default=0)
+        jaxprs = [x.jaxpr for x in subprograms(eqn)] or [self._implementation(eqn)]
+        jaxprs = [] if is_fused_loss(eqn) else jaxprs
+        return max((self._largest(opened(x)[0]) for x in jaxprs if x is not None), default=0)
 
     def _is_crossed(self, eqn: JaxprEqn) -> bool:
         """Whether a large operand or result is about the size of the largest array inside."""
-        largest = max((device_bytes(v.aval) for v in (*eqn.invars, *eqn.outvars)), default=0)
+        largest = max((most_bytes(v.aval) for v in (*eqn.invars, *eqn.outvars)), default=0)
         return 2 * largest >= max(self.settings.max_bytes, self._largest_within(eqn))
+
+    def _is_a_large_primitive(self, eqn: JaxprEqn) -> bool:
+        return self._implementation(eqn) is not None and self._largest_within(eqn) > self._limit
 
     def _replacement(self, eqn: JaxprEqn) -> ClosedJaxpr | None:
         """Opens the calls that a large array may cross or lie in."""
-        sizes = (device_bytes(v.aval) for v in (*eqn.invars, *eqn.outvars))
+        sizes = (most_bytes(v.aval) for v in (*eqn.invars, *eqn.outvars))
         may_be_large = FAR_SMALLER * max(sizes, default=0) > self._limit
         is_idle_rule = has_own_rule(eqn) and not self.settings.is_differentiated
         if is_idle_rule or (is_plain_call(eqn) and not is_fused_loss(eqn)):
@@ -173,27 +195,11 @@ class JaxprPlan:
             opens = eqn.primitive.name == "remat2" and self._is_crossed(eqn)
         if opens:
             return subprograms(eqn)[0].jaxpr
+        if not self.settings.is_differentiated and self._is_a_large_primitive(eqn):
+            return self._implementation(eqn)
         return (last_axis_first(eqn) or empty_results(eqn)) if may_be_large else None
 
-    def _cover(self) -> dict[Variable, Unit]:
-        """Gives up the arrays that are needed whole, until regions cover all the others."""
-        graph, limit, guarded = self.graph, self.settings.max_bytes, self.settings.guarded
-        logits = set[Variable]() if guarded else logits_among(graph, self._limit)
-        among, causes = candidates(graph, limit) | logits, dict[Variable, warn.Cause]()
-        large = at_first = LargeArrays(graph, among, limit, logits)
-        while whole := (
-            cover := Cover(graph, large, limit, self._nest, guarded=guarded)
-        ).to_give_up():
-            causes |= {x: (x, obstacle) for x, obstacle in whole.items()}
-            for x in whole:
-                before = made_from_alike(x, large.family)
-                causes |= {y: causes[x] for y in before if y not in causes}
-            among.difference_update(causes)
-            large = LargeArrays(graph, among, limit, logits, causes)
-        self._lost += warn.lost_arrays(at_first, large, causes, limit)
-        return cover.makers
-
-    def _plan_inside(self, equation: Equation) -> Callable[[ClosedJaxpr], "JaxprPlan"]:
+    def _plan_inside(self, equation: Equation) -> Callable[..., "JaxprPlan"]:
         in_a_loop = self.settings.in_a_loop or equation.name in ("scan", "while")
         return functools.partial(JaxprPlan, settings=self.settings._replace(in_a_loop=in_a_loop))
 
@@ -209,7 +215,7 @@ class JaxprPlan:
 
     def _with_producers(self, equation: Equation, producers: Producers) -> Nested | None:
         nested = Nested(equation, self._plan_inside(equation), producers)
-        return None if any(plan.lost for plan in nested.plans) else nested
+        return None if any(x.reason for plan in nested.plans for x in plan.lost) else nested
 
     def _look_inside(self, equation: Equation) -> None:
         eqn, settings = equation.eqn, self.settings
@@ -223,22 +229,36 @@ class JaxprPlan:
                 self._nested[equation] = Nested(equation, self._plan_inside(equation))
         elif equation.name == "shard_map" and holds_large:
             # The custom rules in its body can be traced only inside it.
-            inner = functools.cache(lambda jaxpr: JaxprPlan(jaxpr, settings).reported())
+            inner = functools.cache(lambda jaxpr: JaxprPlan(jaxpr, settings=settings).reported())
             self.rebuilt[equation] = functools.partial(
                 rebuild, eqn, lambda sub, _, x: inner(sub.jaxpr)(x)
             )
         elif holds_large and not self._is_crossed(eqn):
-            self._lost += warn.lost_in_a_rule(equation, settings.max_bytes)
+            self._look_inside_a_rule(equation)
+
+    def _look_inside_a_rule(self, equation: Equation) -> None:
+        eqn, own = equation.eqn, self._implementation(equation.eqn)
+        closed = subprograms(eqn)[0].jaxpr if own is None else own
+        is_foreign = own is not None or (has_own_rule(eqn) and note_of_rule(eqn) is not OWN_RULE)
+        if not is_foreign or self.settings.guarded or has_side_effects(eqn):
+            self._lost += warn.lost_in_a_rule(equation, closed, self.settings.max_bytes)
+        elif (plan := self._undifferentiated(closed)).changes:
+            self.rules.add(equation)
+        else:
+            self._lost += plan.lost
 
     def reported(self) -> "JaxprPlan":
         """Itself, after a warning for each array that stays whole."""
         warn.report(self.lost, self.settings.reported_bytes)
         return self
 
+    def _undifferentiated(self, closed: ClosedJaxpr) -> "JaxprPlan":
+        settings = self.settings._replace(is_differentiated=False, has_budget=False)
+        return JaxprPlan(closed, settings=settings)
+
     def undifferentiated(self, closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         """The results of another jaxpr, in chunks, which the caller will not differentiate."""
-        settings = self.settings._replace(is_differentiated=False, has_budget=False)
-        return JaxprPlan(closed, settings).reported()(inputs)
+        return self._undifferentiated(closed).reported()(inputs)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The results of the jaxpr."""

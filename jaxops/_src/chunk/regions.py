@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.chunk.large import PRODUCTS, LargeArrays
+from jaxops._src.chunk.large import LargeArrays, count_unknown_parts
 from jaxops._src.chunk.reductions import CarriedReduction
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.sharding import varying
 from jaxops._src.jaxprs.control_flow import has_side_effects
+from jaxops._src.jaxprs.primitives import CONTRACTIONS
 from jaxops._src.rows.equivalents import is_fused_loss
 from jaxops._src.rows.graph import Equation, Variable
 from jaxops._src.rows.inner import Context
@@ -31,7 +32,7 @@ from jaxops._src.rows.views import Pad, Repeat, View
 
 #: These cost too much to compute again in a region, unless they read a large array.
 _COSTLY = (
-    *PRODUCTS,
+    *CONTRACTIONS,
     "custom_linear_solve",
     "guard",
     "scan",
@@ -107,7 +108,7 @@ class Region:
         """Whether it computes rows that nothing uses, or the same rows again for many readers."""
         views = [(x, x.view) for x in self.large if x.view]
         products = {
-            x for x, _ in views if x.variable.equation and x.variable.equation.name in PRODUCTS
+            x for x, _ in views if x.variable.equation and x.variable.equation.name in CONTRACTIONS
         }
         return any(
             view.has(Pad)
@@ -275,6 +276,19 @@ class Family:
             or region.nonlinear
         )
 
+    def _may_gather(self, head: Part) -> bool:
+        """On an automatic mesh the engine splits the tokens, and gives each device the whole kernel.
+
+        That must not undo a split of the classes, or cost more than the logits would if it did.
+        """
+        assert head.view is not None
+        logits, unknown = head.variable, count_unknown_parts(head.variable)
+        if any(not head.view.on(split.axis) for split in logits.splits.values()):
+            return False
+        devices = unknown * math.prod(split.parts for split in logits.splits.values())
+        kernel = max(x.variable.size for x in self.program.operands(head) if x.view is None)
+        return unknown == 1 or logits.size >= devices * kernel
+
     def for_the_engine(self, variable: Variable) -> Region | None:
         """One whose rows are the tokens of a product whose result enters no second product."""
         if not self._is_logits or variable.size > self._largest_result:
@@ -285,7 +299,7 @@ class Family:
                 for x in self.program.parts(region.wanted)
                 if x in region.large and self._is_head(x)
             ]
-            if heads and self._suits_the_engine(region):
+            if heads and self._suits_the_engine(region) and all(map(self._may_gather, heads)):
                 region.logits = max(heads, key=self._rank)
                 return region
         return None

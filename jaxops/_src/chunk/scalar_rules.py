@@ -6,7 +6,7 @@ and so is its gradient, which JAX derives from the rule. Higher derivatives take
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,14 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
+from jaxops._src.chunk.inside_rules import Chunked, in_chunks
 from jaxops._src.chunk.large import LargeArrays
 from jaxops._src.chunk.producers import Producers, may_not_be_linear
 from jaxops._src.core.dtypes import is_inexact, widen
 from jaxops._src.core.marks import OWN_RULE
-from jaxops._src.core.selective import differentiated_as
 from jaxops._src.core.sharding import varying
 from jaxops._src.jaxprs.control_flow import has_own_rule, is_plain_call, subprograms
 from jaxops._src.jaxprs.rewriting import (
-    ClosedJaxpr,
-    as_function,
     as_written,
     evaluate,
     merged,
@@ -35,9 +33,6 @@ from jaxops._src.jaxprs.rewriting import (
 )
 from jaxops._src.rows.custom_rules import note_of_rule
 from jaxops._src.rows.graph import Equation, Variable
-
-#: Gives the results of a closed jaxpr, in chunks. They are not differentiated.
-Chunked = Callable[[ClosedJaxpr, Sequence[Any]], list[Any]]
 
 
 def _on_any_platform(eqn: JaxprEqn, operands: list[Array]) -> list[Array]:
@@ -125,9 +120,9 @@ class ScalarRule:
                 for i, dx in enumerate(dxs)
                 if not isinstance(dx, SymbolicZero) and is_inexact(types[i])
             ]
-            closed = traced(functools.partial(self._value_and_gradients, places), types)
-            both = differentiated_as(lambda *xs: chunked(closed, xs), as_function(closed))
-            y, *gradients = both(*xs)
+            y, *gradients = in_chunks(
+                chunked, functools.partial(self._value_and_gradients, places), *xs
+            )
             terms = (
                 (widen(g) * widen(dx)).sum()
                 for g, dx in zip(gradients, picked(dxs, places), strict=True)

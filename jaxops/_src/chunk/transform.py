@@ -63,7 +63,11 @@ def chunk(
 
     def run(closed: ClosedJaxpr) -> list[Any]:
         settings = Settings(max_bytes, max_bytes, max_bytes, is_guarded.value)
-        plan = JaxprPlan(closed, settings) if budget is None else within(closed, settings, budget)
+        plan = (
+            JaxprPlan(closed, settings=settings)
+            if budget is None
+            else within(closed, settings, budget)
+        )
         return plan.reported()([])
 
     return transformed(fun, partial(staged, "chunk", run))

@@ -1,14 +1,16 @@
 """Tells the user which arrays stay whole, and why."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jaxops._src.chunk.large import LargeArrays, candidates, device_bytes
+from jaxops._src.chunk.large import LargeArrays, bytes_of, candidates
+from jaxops._src.chunk.memory import HasVariables
 from jaxops._src.jaxprs.control_flow import is_inlined, subprograms
 from jaxops._src.jaxprs.lines import line_of
+from jaxops._src.jaxprs.primitives import CHEAP
 from jaxops._src.jaxprs.rewriting import ClosedJaxpr
 from jaxops._src.rows.graph import Equation, Graph, Variable
 from jaxops._src.rows.obstacles import Obstacle
@@ -31,25 +33,26 @@ class Lost(NamedTuple):
     """A large array that stays whole."""
 
     array: Variable
-    reason: str
+    reason: str | None = None
+    """It has none if it is no larger than the arrays that it is made from."""
 
 
 def report(lost: Iterable[Lost], max_bytes: int) -> None:
     """Warns of those that are above a limit. The same line of an unrolled layer counts once."""
-    sizes = ((array, reason, device_bytes(array.aval)) for array, reason in lost)
-    said = (
-        f"chunk: {_name(x)} stays whole, at {amount(n)}: {why}."
-        for x, why, n in sizes
-        if n > max_bytes
-    )
+    above = [x for x in lost if bytes_of(x.array) > max_bytes]
+    others = [x.array for x in above if x.reason is None]
+    more = f" So do {len(others) - 1} more above `max_bytes`." if len(others) > 1 else ""
+    why = f"it is about as large as what it is made from.{more} A `budget` can free such arrays"
+    above = [x for x in above if x.reason] + [Lost(x, why) for x in _largest(others, max_bytes)]
+    said = (f"{_name(x)} stays whole, at {amount(bytes_of(x))}: {why}" for x, why in above)
     for message in dict.fromkeys(said):
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(f"chunk: {message}.", stacklevel=1)
 
 
 def _largest(arrays: Iterable[Variable], max_bytes: int) -> list[Variable]:
     """The largest, if it is above the limit. Of several, it is the first."""
-    above = (x for x in arrays if device_bytes(x.aval) > max_bytes)
-    return sorted(above, key=lambda x: -device_bytes(x.aval))[:1]
+    above = (x for x in arrays if bytes_of(x) > max_bytes)
+    return sorted(above, key=lambda x: -bytes_of(x))[:1]
 
 
 def lost_arrays(
@@ -69,14 +72,28 @@ def lost_arrays(
             yield Lost(array, str(obstacle or f"{subject} is returned"))
 
 
-def lost_in_a_rule(equation: Equation, max_bytes: int) -> Iterator[Lost]:
+def other_arrays(
+    order: Iterable[HasVariables], grown: LargeArrays, outputs: Sequence[Variable], max_bytes: int
+) -> Iterator[Lost]:
+    """The stored arrays above the limit that are neither outputs nor in one of those families."""
+    for y in (y for unit in order for y in unit.results if y not in grown.family):
+        if (
+            bytes_of(y) > max_bytes
+            and y not in outputs
+            and y.equation
+            and y.equation.name not in CHEAP
+        ):
+            yield Lost(y)
+
+
+def lost_in_a_rule(equation: Equation, closed: ClosedJaxpr, max_bytes: int) -> Iterator[Lost]:
     """If a call with a custom rule makes a large array, and reduces it too."""
 
     def inner(eqn: JaxprEqn) -> ClosedJaxpr | None:
         is_call = subprograms(eqn) and (is_inlined(eqn) or eqn.primitive.name == "remat2")
         return subprograms(eqn)[0].jaxpr if is_call else None
 
-    graph = Graph(subprograms(equation.eqn)[0].jaxpr, inner, path=equation.path)
+    graph = Graph(closed, inner, path=equation.path)
     large = LargeArrays(graph, candidates(graph, max_bytes), max_bytes)
     for array in _largest(large.family, max_bytes):
         yield Lost(array, f"it lies inside the custom derivative rule{line_of(equation.path)}")

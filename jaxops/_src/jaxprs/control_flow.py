@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.jaxprs.primitives import is_known
 from jaxops._src.jaxprs.rewriting import (
     AnyJaxpr,
     ClosedJaxpr,
@@ -18,6 +19,7 @@ from jaxops._src.jaxprs.rewriting import (
     evaluate,
     hoisted,
     opened,
+    traced,
 )
 
 #: The primitives that only call a jaxpr, and the parameter that holds it.
@@ -108,6 +110,18 @@ def subprograms(eqn: JaxprEqn) -> list[Subprogram]:
         _, start, stop, end = itertools.accumulate(params["const_lengths"])
         return [Subprogram(params["jaxprs"].solve, [*every[start:stop], *every[end:]])]
     return []
+
+
+def implementation(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The jaxpr that a library's own primitive runs, if that is written in JAX, as in lineax."""
+    if is_known(eqn) or eqn.effects or subprograms(eqn) or is_opaque(eqn):
+        return None
+    try:
+        with eqn.ctx.manager:
+            closed = traced(partial(eqn.primitive.impl, **eqn.params), [v.aval for v in eqn.invars])
+    except Exception:  # it may be written in anything, and need concrete arrays
+        return None
+    return None if any(x.primitive is eqn.primitive for x in equations(closed)) else closed
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:

@@ -46,9 +46,14 @@ class Trait(Flag):
     """It factorizes or solves with each matrix of a stack, and all its operands are such stacks."""
     READS_BITS = auto()
     """Its result depends on how its operand is stored, so it cannot run in another precision."""
+    CHEAP = auto()
+    """XLA computes it again inside each kernel that reads it, and stores nothing."""
+    BY_ITS_RESULT = auto()
+    """Its derivative needs its result, and not its operand."""
 
 
 _LINEAR, _NO_POLES, _MIXES = Trait.LINEAR, Trait.WITHOUT_POLES, Trait.MIXES
+_CHEAP = Trait.CHEAP
 _MOVES = Trait.LINEAR | Trait.MOVES
 _SUMS = Trait.LINEAR | Trait.SUMS | Trait.MIXES
 _ENTRYWISE = Trait.LINEAR | Trait.ENTRYWISE
@@ -59,26 +64,33 @@ _Labeller = Callable[[JaxprEqn], AxisLabels | None]
 #: there is none), and their traits.
 _ROWS: list[tuple[str, _Labeller | None, Trait]] = [
     # Elementwise functions.
-    ("add add_any complex imag neg real sub", label.elementwise, _ENTRYWISE),
-    ("conj convert_element_type reduce_precision", label.elementwise, _ENTRYWISE | _MOVES),
-    ("select_n", label.elementwise, _LINEAR),
-    ("clamp max min", label.elementwise, Trait.CLIPS | _NO_POLES),
-    ("ge gt le lt", label.elementwise, Trait.ORDERS),
-    ("ceil floor round sign", label.elementwise, Trait.ZERO_DERIVATIVE),
+    ("add add_any neg sub", label.elementwise, _ENTRYWISE | _CHEAP),
+    ("complex imag real", label.elementwise, _ENTRYWISE),
+    ("convert_element_type", label.elementwise, _ENTRYWISE | _MOVES | _CHEAP),
+    ("conj reduce_precision", label.elementwise, _ENTRYWISE | _MOVES),
+    ("select_n", label.elementwise, _LINEAR | _CHEAP),
+    ("max min", label.elementwise, Trait.CLIPS | _NO_POLES | _CHEAP),
+    ("clamp", label.elementwise, Trait.CLIPS | _NO_POLES),
+    ("ge gt le lt", label.elementwise, Trait.ORDERS | _CHEAP),
+    ("sign", label.elementwise, Trait.ZERO_DERIVATIVE | _CHEAP),
+    ("ceil floor round", label.elementwise, Trait.ZERO_DERIVATIVE),
     ("nextafter", label.elementwise, Trait.READS_BITS),
+    ("abs mul square", label.elementwise, _NO_POLES | _CHEAP),
+    ("exp expm1 logistic tanh", label.elementwise, _NO_POLES | Trait.BY_ITS_RESULT),
     (
-        """abs asinh atan bessel_i0e bessel_i1e cos cosh cospi erf erfc exp exp2 expm1 fma logistic
-        mul one_minus_square polynomial sin sinh sinpi square tanh""",
+        """asinh atan bessel_i0e bessel_i1e cos cosh cospi erf erfc exp2 fma one_minus_square
+        polynomial sin sinh sinpi""",
         label.elementwise,
         _NO_POLES,
     ),
+    ("and eq integer_pow is_finite ne not or shift_right_logical xor", label.elementwise, _CHEAP),
+    ("rsqrt sqrt tan", label.elementwise, Trait.BY_ITS_RESULT),
     (
-        """acos acosh acospi and asin asinpi atan2 atan2pi atanh atanpi cbrt clz digamma div empty
-        eq eq_to erf_inv exp2m1 fmuladd igamma igamma_grad_a igammac integer_pow is_finite le_to
-        lgamma log log1p log2 log2p1 lt_to mulhi ne not or philox2x32 philox4x32 platform_index
-        polygamma population_count pow random_fold_in random_gamma_grad random_seed
-        regularized_incomplete_beta rem rsqrt shift_left shift_right_arithmetic shift_right_logical
-        sqrt tan tanpi threefry2x32 threefry4x32 xor zeros_like zeta""",
+        """acos acosh acospi asin asinpi atan2 atan2pi atanh atanpi cbrt clz digamma div empty eq_to
+        erf_inv exp2m1 fmuladd igamma igamma_grad_a igammac le_to lgamma log log1p log2 log2p1 lt_to
+        mulhi philox2x32 philox4x32 platform_index polygamma population_count pow random_fold_in
+        random_gamma_grad random_seed regularized_incomplete_beta rem shift_left
+        shift_right_arithmetic tanpi threefry2x32 threefry4x32 zeros_like zeta""",
         label.elementwise,
         Trait.NONE,
     ),
@@ -91,15 +103,16 @@ _ROWS: list[tuple[str, _Labeller | None, Trait]] = [
     ("create_linear random_clone stage with_memory_space_constraint", label.copy, _MOVES),
     ("stop_gradient", label.copy, Trait.ZERO_DERIVATIVE),
     # Rearrangements.
-    ("broadcast_in_dim", label.broadcast, _MOVES),
-    ("concatenate slice split tile", label.in_pieces, _MOVES),
+    ("broadcast_in_dim", label.broadcast, _MOVES | _CHEAP),
+    ("slice split", label.in_pieces, _MOVES | _CHEAP),
+    ("concatenate tile", label.in_pieces, _MOVES),
     ("dynamic_slice dynamic_update_slice", label.dynamic, _MOVES),
     ("pad", label.pad, _MOVES),
-    ("reshape", label.reshape, _MOVES),
+    ("reshape", label.reshape, _MOVES | _CHEAP),
     ("rev", partial(label.along, "dimensions"), _MOVES),
-    ("squeeze", partial(label.reduction, "dimensions"), _MOVES),
+    ("squeeze", partial(label.reduction, "dimensions"), _MOVES | _CHEAP),
     ("stack", label.stack, _MOVES),
-    ("transpose", label.transpose, _MOVES),
+    ("transpose", label.transpose, _MOVES | _CHEAP),
     ("unstack", partial(label.reduction, "axis"), _MOVES),
     # Indexing.
     ("gather", label.indexing, _MOVES),
@@ -165,8 +178,8 @@ _ROWS: list[tuple[str, _Labeller | None, Trait]] = [
         Trait.NONE,
     ),
     ("random_wrap rng_bit_generator", partial(label.batched, 1), Trait.NONE),
-    ("bitcast_convert_type", label.bitcast, Trait.READS_BITS),
-    ("iota", label.iota, Trait.NONE),
+    ("bitcast_convert_type", label.bitcast, Trait.READS_BITS | _CHEAP),
+    ("iota", label.iota, _CHEAP),
     (
         "check dce_sink debug_callback debug_print inspect_sharding rng_uniform",
         label.unrelated,
@@ -210,6 +223,10 @@ CLIPS = _having(Trait.CLIPS)
 ORDERS = _having(Trait.ORDERS)
 ZERO_DERIVATIVE = _having(Trait.ZERO_DERIVATIVE)
 OF_MATRICES = _having(Trait.OF_MATRICES)
+CHEAP = _having(Trait.CHEAP) | COPIES
+BY_THEIR_RESULT = _having(Trait.BY_ITS_RESULT)
+#: The matrix products and convolutions, which take most of the time of a network.
+CONTRACTIONS = _labelled_by(label.dot) | _labelled_by(label.convolution)
 
 #: The primitives that JAX exports. Any other one may be a library's own, such as a kernel.
 EXPORTED = frozenset(
@@ -220,6 +237,11 @@ EXPORTED = frozenset(
 )
 #: The primitives that compute the same function in any float dtype, unlike a callback or a kernel.
 ANY_PRECISION = (EXPORTED | WITHOUT_POLES | MIXES) - _having(Trait.READS_BITS)
+
+
+def is_known(eqn: JaxprEqn) -> bool:
+    """Whether its primitive is one of JAX's, and not a library's own."""
+    return eqn.primitive.name in _TABLE or eqn.primitive.name in EXPORTED
 
 
 def axes(eqn: JaxprEqn) -> AxisLabels | None:

@@ -1,9 +1,9 @@
 """A jaxpr as one list of equations, with some of its calls replaced by their own equations."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,13 @@ from jax.extend.core import JaxprEqn
 from jaxops._src.core.marks import Shortcut, note_of
 from jaxops._src.jaxprs.control_flow import subprograms
 from jaxops._src.jaxprs.rewriting import ClosedJaxpr, opened, rewrite, traced
+
+
+class Split(NamedTuple):
+    """An axis of an array is cut into parts, which lie on different devices."""
+
+    axis: int
+    parts: int
 
 
 @dataclass(eq=False)
@@ -26,6 +33,8 @@ class Variable:
     """Whether it depends on nothing that is traced."""
     is_used: bool = False
     """Whether an equation reads it, or the jaxpr returns it."""
+    splits: dict[Hashable, Split] = field(default_factory=dict)
+    """For each automatic axis of a mesh that is known to split the array, how it does."""
 
     @classmethod
     def of(cls, array: Any) -> "Variable":

@@ -17,6 +17,8 @@ class Reason(Enum):
     NOT_LINEAR = "has a backward rule that is not linear, and would see its cotangent in shares"
     EFFECT = "has an effect, which must happen just once"
     PLACES = "places it on the devices"
+    NO_GAIN = "would take no less memory in chunks, by the estimate"
+    REPEATS = "would run again for each later sum over the rows, as between batch norms"
 
 
 class Obstacle(Exception):

@@ -76,6 +76,8 @@ def draws_other_noise(eqn: JaxprEqn) -> bool:
 def _formula(equation: Equation, part: Part) -> Formula:
     (variable, view), name, params = part, equation.name, equation.eqn.params
     result, operands = equation.results.index(variable), equation.operands
+    if name == "sharding_constraint":
+        return Formula(functools.partial(_constrained, params, view), [Part(operands[0], view)])
     if name in COPIES:  # each result depends on its own operand alone
         return Formula(lambda x: bind(equation, [x])[0], [Part(operands[result], view)])
     if view is None:
@@ -114,6 +116,17 @@ def _formula(equation: Equation, part: Part) -> Formula:
         counts = "feature_group_count", "batch_group_count"
         changes = {key: max(1, params[key] // groups) for key in counts}
     return Formula(lambda *xs: bind(equation, xs, **changes)[result], parts)
+
+
+def _constrained(params: dict[str, Any], view: View | None, x: Array) -> Array:
+    """Keeps what a sharding constraint says about the axes within a row, such as its classes."""
+    sharding = params["sharding"]
+    is_automatic = isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_auto
+    if not is_automatic or jax.sharding.get_abstract_mesh().manual_axes:
+        return x
+    kept = {i: own for i, own in enumerate(sharding.spec) if own and not (view and view.on(i))}
+    spec = jax.P(*(kept.get(i, jax.P.UNCONSTRAINED) for i in range(jnp.ndim(x))))
+    return lax.with_sharding_constraint(x, sharding.update(spec=spec)) if kept else x
 
 
 def _product(equation: Equation, operands: Sequence[Array]) -> Array:
