@@ -4,6 +4,7 @@ The figures are a compiler's: its count of the temporaries, and for an H100 an e
 """
 
 import argparse
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import linen as nn
+from matplotlib.figure import Figure
 
 import jaxops
 from benchmarks import compilers
@@ -145,7 +147,7 @@ def _models(dtype: Any) -> dict[str, tuple[Model, list[float]]]:
     """Each with its budgets, in GiB."""
     sizes = dtype, 12, 1024, (16, 1024), 151_936
     return {
-        "decoder": (decoder(*sizes), [5, 7, 12, 18, 26]),
+        "decoder": (decoder(*sizes), [5, 7, 12, 18, 26, 36]),
         "decoder in a scan": (decoder(*sizes, scanned=True), [7]),
         "ResNet": (resnet(dtype, 16, 128, 256, 56), [7.5]),
         "ViT": (vision_transformer(dtype, 12, 768, 256, 196), [12]),
@@ -168,22 +170,60 @@ def _forms(model: Model, budgets: list[float]) -> Iterator[tuple[str, Function]]
         yield f"`budget` of {budget * 1024:,.0f} MiB", jaxops.chunk(plain, budget=int(budget * GIB))
 
 
+class Point(NamedTuple):
+    """One form of a model. Its speed is a share of the plain function's."""
+
+    form: str
+    size: int
+    speed: float
+
+
+def _points(model: Model, budgets: list[float], device: Any) -> Iterator[Point]:
+    """There is no estimate of the time on a CPU."""
+    times = []
+    for form, loss in _forms(model, budgets):
+        program, on_cpu = compiled(loss, model.args, device), device.platform == "cpu"
+        times.append(math.nan if on_cpu else cost(program.as_text(), device.platform).seconds)
+        yield Point(form, program.memory_analysis().temp_size_in_bytes, times[0] / times[-1])
+
+
+def curve(name: str, points: list[Point]) -> Figure:
+    """Speed against memory, for one model."""
+    figure = Figure((6.4, 3.4), layout="constrained")
+    axes, (plain, by_hand, *ours) = figure.subplots(), points
+    sizes, speeds = [x.size / GIB for x in ours], [x.speed for x in ours]
+    axes.plot(sizes, speeds, "o-", color="#0072B2", label="chunk, with a growing budget")
+    for point, color, marker in ((by_hand, "#D55E00", "s"), (plain, "0.2", "D")):
+        axes.plot(point.size / GIB, point.speed, marker, color=color, label=point.form)
+    axes.set(xlabel="GiB of temporaries", ylabel="speed, as a share of the plain step's")
+    axes.set(title=f"A {name}, estimated for an H100", xlim=(0, None), ylim=(0, 1.05))
+    axes.grid(alpha=0.25)
+    axes.legend(loc="lower right")
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.budgets", description=__doc__)
     parser.add_argument("--target", choices=["cpu", "h100"], default="cpu")
     parser.add_argument("--model", default="", metavar="REGEX", help="only the models that match")
+    parser.add_argument("--chart", metavar="FILE", help="draw the curve of the first model")
     args = parser.parse_args()
     on_cpu = args.target == "cpu"
+    if on_cpu and args.chart:
+        parser.error("--chart needs the estimates of --target h100")
     device = jax.devices("cpu")[0] if on_cpu else compilers.devices(args.target)[0]
-    rows = []
-    for name, (model, budgets) in _models(jnp.float32 if on_cpu else jnp.bfloat16).items():
-        times = []
-        for form, loss in _forms(model, budgets) if re.search(args.model, name) else ():
-            program = compiled(loss, model.args, device)
-            times.append(1.0 if on_cpu else cost(program.as_text(), device.platform).seconds)
-            size = f"{program.memory_analysis().temp_size_in_bytes >> 20:,}"
-            rows.append([name, form, size, "–" if on_cpu else f"{times[0] / times[-1]:.2f}"])
+    models = _models(jnp.float32 if on_cpu else jnp.bfloat16).items()
+    found = {name: list(_points(*x, device)) for name, x in models if re.search(args.model, name)}
+    if not found:
+        parser.error(f"no model matches {args.model!r}")
+    rows = [
+        [name, x.form, f"{x.size >> 20:,}", "–" if on_cpu else f"{x.speed:.2f}"]
+        for name, points in found.items()
+        for x in points
+    ]
     print(table(["model", "form", "MiB of temporaries", "speed, estimated"], rows))
+    if args.chart:
+        curve(*next(iter(found.items()))).savefig(args.chart, dpi=110)
 
 
 if __name__ == "__main__":

@@ -36,13 +36,21 @@ def _next_token_loss(hidden: Any, kernel: Any, tokens: Any) -> Any:
     return (losses * counts).sum() / counts.sum()
 
 
-def _head(name: str, sizes: tuple[int, ...], **on_a_mesh: Any) -> Case:
+def _loss_with_a_constraint(spec: P, hidden: Any, kernel: Any, tokens: Any) -> Any:
+    sharding = jax.NamedSharding(jax.typeof(hidden).sharding.mesh, spec)
+    logits = jax.lax.with_sharding_constraint(hidden @ kernel, sharding).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).mean()
+
+
+def _head(
+    name: str, sizes: tuple[int, ...], loss: Function = _next_token_loss, **on_a_mesh: Any
+) -> Case:
     def inputs(rng: Rng, size: Size) -> list[Any]:
         *tokens, features, classes = sizes if size == SIZES[REAL] else (8, 8, 8, 96)
         kernel = normals(rng, (features, classes), features**-0.5)
         return [normals(rng, (*tokens, features)), kernel, labels(rng, tuple(tokens), classes)]
 
-    forms = _chunked(_next_token_loss), _next_token_loss
+    forms = _chunked(loss), loss
     return Case(f"chunk[{name}]", "real", inputs, *forms, 2, **on_a_mesh)
 
 
@@ -103,11 +111,22 @@ def _against_a_loop(name: str, inputs: Function, fun: Function, rows: int, learn
     return Case(f"chunk[{name}]", "chunk", inputs, *forms, learned, {PLAIN: fun})
 
 
+def _split_head(name: str, data: int) -> Case:
+    """The other cards split the classes."""
+    mesh = AbstractMesh((data, 8 // data), ("data", "model"), (AxisType.Auto,) * 2)
+    loss = partial(_loss_with_a_constraint, P("data", None, "model"))
+    specs = P("data"), P(None, "model"), P("data")
+    return _head(name, (8, 4096, 4096, 128_256), loss, mesh=mesh, specs=specs)
+
+
 _EIGHT = AbstractMesh((8,), ("data",), (AxisType.Auto,))
 AT_REAL_SIZE = [
     _head("small head", (8, 2048, 896, 151_936)),
     _head("large head", (4, 2048, 4096, 128_256)),
     _head("8 cards, FSDP", (32, 4096, 2048, 151_936), mesh=_EIGHT, specs=(P("data"),) * 3),
+    _split_head("8 cards split the classes", 1),
+    _split_head("4 cards split the classes, 2 the tokens", 2),
+    _head("8 cards, replicated", (8, 4096, 4096, 128_256), mesh=_EIGHT, specs=(P(),) * 3),
     Case("chunk[gated MLP]", "real", _mlp_inputs, _chunked(_gated_mlp), _gated_mlp, 4),
 ]
 AGAINST_A_LOOP = [

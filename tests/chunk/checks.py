@@ -44,6 +44,7 @@ def compare(fun, *args, wrap=lambda f: f, tolerances=(2e-4, 2e-5)):
     assert all(jnp.isfinite(x).all() for x in expected)
     close(found, expected, *tolerances)
     said = [str(x.message) for x in caught if x.category is UserWarning]
+    said = [x for x in said if "not much larger" not in x]  # as most arrays are at this limit
     return said, largest(plain.jaxpr) / largest(ours.jaxpr)
 
 

@@ -1,6 +1,7 @@
 """Ordinary models at sizes that are only compiled, for the promises of `chunk` about memory."""
 
 from functools import partial
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def mlp(rows, *widths):
             x = jnp.tanh(x @ w)
         return jnp.square(x).mean()
 
-    return loss, [_floats(*zip(widths, widths[1:], strict=False)), *_floats((rows, widths[0]))]
+    return loss, [_floats(*pairwise(widths)), *_floats((rows, widths[0]))]
 
 
 def _chamfer(x, y):
@@ -62,7 +63,7 @@ def _fourier(c, t):
 #: Each is a function, and its arguments. The first argument is differentiated.
 MODELS = {
     "a head": head(8192, 256, 16_384),
-    "a head with few tokens": head(2048, 2048, 32_768),
+    "a head with few tokens": head(2048, 2560, 32_768),
     "a head with very few tokens": head(256, 4096, 131_072),
     "a wide MLP": mlp(32_768, 256, 4096, 256),
     "a narrow MLP": mlp(131_072, 512, 768, 768, 512),
@@ -76,6 +77,10 @@ MODELS = {
     "batch norm": (
         _convolutional,
         [_floats((64, 3, 3, 3), *[(64, 64, 3, 3)] * 5), *_floats((256, 3, 56, 56))],
+    ),
+    "many batch norms": (
+        _convolutional,
+        [_floats((64, 3, 3, 3), *[(64, 64, 3, 3)] * 15), *_floats((256, 3, 56, 56))],
     ),
     "a decoder": _unwrapped(budgets.decoder(jnp.float32, 2, 512, (4, 2048), 16_384)),
     "a decoder in a scan": _unwrapped(

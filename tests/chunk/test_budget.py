@@ -138,7 +138,10 @@ def test_on_a_mesh(kind, name):
     fun, budget = MODELS[name]
     with jax.set_mesh(mesh(kind, data=2)):
         args = jax.device_put((X, W), (jax.P("data"), jax.P()))
-        close(step(jaxops.chunk(fun, budget=budget * 2 // 3))(*args), step(fun)(*args), 2e-3, 2e-4)
+        placed = lax.with_sharding_constraint if kind == "Auto" else jax.reshard
+        lean = jaxops.chunk(lambda x, w: fun(placed(x, jax.P("data")), w), budget=budget * 2 // 3)
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            close(step(lean)(*args), step(fun)(*args), 2e-3, 2e-4)
 
 
 @pytest.mark.full

@@ -138,7 +138,7 @@ WHOLE = {
     f"`custom_vjp_call` {_LINE} has a custom derivative that mixes the rows": lambda x, y: jnp.sin(
         with_backward(lambda g: g / jnp.linalg.norm(g))(x @ y.T)
     ).sum(1),
-    f"it lies inside the custom derivative rule {_LINE}": lambda x, y: _with_a_rule(x, y),
+    "it lies inside a custom derivative rule": lambda x, y: jaxops.guard(_with_a_rule)(x, y),
 }
 
 

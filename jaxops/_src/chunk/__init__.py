@@ -26,14 +26,17 @@ and computes nothing twice.
 `transform`    `chunk` itself.
 `plan`         Plans one jaxpr and those inside it. `interpreter` runs the plan.
 `large`        Which arrays are large, and their families.
+`splits`       How the automatic axes of a mesh split each array.
+`choice`       Which of them to chunk, by the estimate of `memory` and `footprints`.
 `regions`      The regions that can compute one result, and the best of them.
 `cover`        Goes back from the outputs, and gives each result to a region or to its equation.
 `reductions`   Sums and maxima over the rows, which a loop carries from chunk to chunk.
 `scalar_rules` A custom rule that reduces a large array to one number.
+`inside_rules` A custom rule or a library's primitive that makes one itself.
 `nested`       Loops, branches and solves. `producers` lets them make a large operand themselves.
 `loops`        Runs a region in a loop.
 `logits`       Runs a region on the engine.
 `tail`         Whether the equations after the engine's regions are linear.
-`budget`       Fits a plan into a budget, by the estimate of `memory` and with `checkpoints`.
+`budget`       Fits a plan into a budget, by that estimate and with `checkpoints`.
 `warn`         Tells the user which arrays stay whole, and why.
 """

@@ -5,15 +5,18 @@ up the smallest members of the family, and so on until none is left. Each family
 leanest attempt. So a wide projection cannot keep the scores of an attention in huge chunks.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxops._src.chunk import warn
 from jaxops._src.chunk.cover import Cover, Unit, in_order
 from jaxops._src.chunk.large import (
     LargeArrays,
+    bytes_of,
     candidates,
+    count_unknown_parts,
     logits_among,
     made_from_alike,
     without_growth,
@@ -21,7 +24,7 @@ from jaxops._src.chunk.large import (
 from jaxops._src.chunk.memory import Footprint, Timeline
 from jaxops._src.chunk.nested import Nested
 from jaxops._src.chunk.regions import Region
-from jaxops._src.jaxprs.primitives import CONTRACTIONS
+from jaxops._src.jaxprs.primitives import CHEAP, CONTRACTIONS
 from jaxops._src.rows.graph import Equation, Graph, Variable
 from jaxops._src.rows.obstacles import Obstacle, Reason
 
@@ -40,6 +43,32 @@ def _repeats_too_much(regions: Sequence[Region]) -> bool:
     evaluations = (x for region in regions for x in region.program.evaluations(region.wanted))
     products = [x.equation for x in evaluations if x.equation.name in CONTRACTIONS]
     return len(products) > 3 * (len(set(products)) + len(regions))
+
+
+def _may_cost_more(region: Region, max_bytes: int) -> bool:
+    """Whether it would do harm if the automatic axes of the mesh split its arrays already.
+
+    Each device holds the shared operands with their gradients, and a loop may send them once for
+    each chunk.
+    """
+    largest = max((x.variable for x in region.large), key=bytes_of)
+    devices, shared = count_unknown_parts(largest), sum(x.size for x in region.shared)
+    more = 6 * (shared - largest.size // devices)  # for two bytes of each entry, and four besides
+    is_small = bytes_of(largest) <= devices * max_bytes
+    sends_much = not region.logits and 64 * shared * devices > largest.size
+    return devices > 1 and (more > 2 * max_bytes or (is_small and sends_much))
+
+
+def _only_cut_up(cover: Cover) -> dict[Variable, Obstacle | None]:
+    """The products whose regions hand out all their entries, as queries, keys and values."""
+    found: dict[Variable, Obstacle | None] = {}
+    for region in dict.fromkeys(x for x in cover.makers.values() if isinstance(x, Region)):
+        arrays = {x.variable: x.variable.equation for x in region.large}
+        stored = [x for x in arrays.values() if x and x.name not in CHEAP]
+        is_product = [x.name for x in stored] == ["dot_general"]
+        if is_product and sum(y.size for y in region.results) >= region.largest:
+            found |= dict.fromkeys(arrays, Obstacle(Reason.NO_GAIN, stored[0]))
+    return found
 
 
 class Choice:
@@ -63,6 +92,8 @@ class Choice:
     ) -> None:
         self._graph, self._limit, self._nest, self._footprint = graph, max_bytes, nest, footprint
         self._has_engine = logit_bytes is not None
+        names = (x.name for x in graph.equations)
+        self._is_constrained = "sharding_constraint" in names or any(x.splits for x in graph.inputs)
         self._logits = set() if logit_bytes is None else logits_among(graph, logit_bytes)
         self._among = candidates(graph, max_bytes) | self._logits
         grown = LargeArrays(graph, self._among, max_bytes, self._logits)
@@ -88,7 +119,7 @@ class Choice:
         while True:
             large = self._large(causes)
             cover = Cover(self._graph, large, self._limit, self._nest, guarded=not self._has_engine)
-            if not (whole := cover.to_give_up()):
+            if not (whole := cover.to_give_up() or _only_cut_up(cover)):
                 return _Attempt(causes, large, in_order(self._graph, cover.makers))
             causes |= {x: (x, obstacle) for x, obstacle in whole.items()}
             for x in whole:
@@ -109,36 +140,58 @@ class Choice:
         stored = sorted(grown, key=lambda x: -x.size)[:1]
         return Timeline(units, [], self._footprint, stored=stored).peak()
 
+    def _objection(self, regions: Sequence[Region]) -> Reason | None:
+        """What speaks against the regions of a family, whatever they save."""
+        if not self._is_constrained and any(_may_cost_more(x, self._limit) for x in regions):
+            return Reason.MAY_BE_SPLIT
+        return Reason.REPEATS if _repeats_too_much(regions) else None
+
+    def _to_beat(self, first: int, plain: Sequence[Unit]) -> int:
+        """The estimate for whole arrays errs high, and most of all where none of them grows."""
+        size = self._bytes(first, plain)
+        if self._forced.issuperset(self._members[first]):
+            return size // 2
+        return min(size, size * 2 // 3 + 2 * self._limit)
+
     def _leanest(self) -> _Attempt:
-        attempt, best = self._attempt({}), dict[int, tuple[int, _Causes]]()
+        attempt = self._attempt({})
         plain = self._by_family(in_order(self._graph, {})) if self._members else {}
-        unsettled = list(plain)
-        while True:
+        to_beat = {first: self._to_beat(first, units) for first, units in plain.items()}
+        options: dict[int, list[tuple[float, _Causes]]] = defaultdict(list)
+        while to_beat:
             units, more = self._by_family(attempt.order), _Causes()
-            for first in list(unsettled):
+            for first, limit in list(to_beat.items()):
                 members = self._members[first]
                 regions = [x for x in units[first] if isinstance(x, Region)]
                 causes = {x: attempt.causes[x] for x in members if x in attempt.causes}
-                reason = Reason.REPEATS if _repeats_too_much(regions) else Reason.NO_GAIN
-                if first not in best:
-                    whole = _given_up(members, reason) | causes
-                    best[first] = self._bytes(first, plain[first]), whole
-                size = self._bytes(first, units[first])
-                gains = size < best[first][0] and reason is not Reason.REPEATS
-                if gains:
-                    best[first] = size, causes
-                left = [x for x in members if x in attempt.large.family]
-                smallest = min((x.size for x in left), default=0)
-                fits = all(x.row_bytes <= self._limit for x in regions)
-                if (gains and fits) or all(x.size < 2 * smallest for x in left):
-                    unsettled.remove(first)
+                objection = self._objection(regions)
+                reason = objection or Reason.NO_GAIN
+                if objection or (size := self._bytes(first, units[first])) >= limit:
+                    options[first].append((math.inf, _given_up(members, reason) | causes))
                 else:
-                    more |= _given_up((x for x in left if x.size < 2 * smallest), reason)
-            if not unsettled:
-                break
-            attempt = self._attempt(attempt.causes | more)
-        chosen = {x: cause for _, causes in best.values() for x, cause in causes.items()}
+                    regions = [x for x in regions if _has_huge_rows(x, self._limit)]
+                    # The estimate errs high by less for a region than for whole arrays.
+                    options[first].append((size * (2 if regions else 1), causes))
+                if not (smallest := list(_smallest_members(attempt.large, regions))):
+                    del to_beat[first]
+                more |= _given_up(smallest, reason)
+            attempt = self._attempt(attempt.causes | more) if more else attempt
+        best = (min(each, key=lambda option: option[0])[1] for each in options.values())
+        chosen = {x: cause for causes in best for x, cause in causes.items()}
         return attempt if chosen.keys() == attempt.causes.keys() else self._attempt(chosen)
+
+
+def _has_huge_rows(region: Region, max_bytes: int) -> bool:
+    return region.row_bytes > max_bytes or region.row_residuals > 8 * max_bytes
+
+
+def _smallest_members(large: LargeArrays, regions: Iterable[Region]) -> Iterator[Variable]:
+    """Those of the families that some regions compute, if they have larger ones too."""
+    for first in large.families(x.variable for region in regions for x in region.large):
+        members = [y for x in large.equations[first] for y in x.results if y in large.family]
+        limit = 2 * min(y.size for y in members)
+        if any(y.size >= limit for y in members):
+            yield from (y for y in members if y.size < limit)
 
 
 def _given_up(variables: Iterable[Variable], reason: Reason) -> _Causes:

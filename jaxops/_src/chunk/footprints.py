@@ -1,5 +1,6 @@
 """What each kind of unit takes, which `memory` adds up: a region, a loop, a branch or a call."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,7 +17,6 @@ from jaxops._src.core.arrays import is_static
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.fused_losses.engine.plan import ACCELERATOR
 from jaxops._src.jaxprs.control_flow import equations, subprograms
-from jaxops._src.jaxprs.primitives import CHEAP
 from jaxops._src.jaxprs.rewriting import ClosedJaxpr
 from jaxops._src.rows.custom_rules import note_of_rule
 from jaxops._src.rows.equivalents import is_fused_loss
@@ -32,15 +32,10 @@ def _in_float32(x: Variable) -> int:
 
 def of_region(region: Region, settings: "Settings") -> Footprint:
     inputs = [x for x in region.program.inputs(region.wanted) if is_inexact(x.variable.aval)]
-    shared = sum(_in_float32(x.variable) for x in inputs if x.view is None)
+    floats = [x for x in region.shared if is_inexact(x.aval)]
     if region.logits is None:
-        made = (x for each in region.program.evaluations(region.wanted) for x in each.nested())
-        stored = (
-            x for x in made if x.equation.name not in CHEAP and not subprograms(x.equation.eqn)
-        )
-        row = 3 * region.row_bytes + sum(
-            x.repeats * y.nbytes for x in stored for y in x.parts if y.view
-        )
+        shared = sum(map(_in_float32, floats))
+        row = 3 * region.row_bytes + region.row_residuals
         copies = sum(region.count * x.nbytes // count_parts(x.variable) for x in inputs if x.view)
         return Footprint(
             region.operands,
@@ -49,9 +44,14 @@ def of_region(region: Region, settings: "Settings") -> Footprint:
         )
     tokens = tokens_in_a_chunk(region, settings.logit_bytes)
     tokens = tokens or min(max(ACCELERATOR.tokens, region.count // 8), ACCELERATOR.most_tokens)
-    tile = min(tokens, region.count) * max(4 * math.prod(region.logits.shape), region.row_bytes)
+    devices = count_parts(region.logits.variable)
+    shared = sum(_in_float32(dataclasses.replace(x, splits={})) for x in floats)  # it gathers them
+    copies = sum(most_bytes(x.aval) for x in floats)  # as of a transposed kernel
+    tile = min(tokens, region.count // devices) * max(
+        4 * math.prod(region.logits.shape), region.row_bytes
+    )
     rows = sum(_in_float32(x.variable) for x in inputs if x.view)
-    return Footprint(region.operands, shared + rows, 5 * tile // 2 + shared // 2)
+    return Footprint(region.operands, shared + rows, 5 * tile // 2 + copies)
 
 
 def hands_out_residuals(nested: Nested) -> bool:
@@ -86,6 +86,8 @@ class Estimator:
 
     def timeline(self, plan: "JaxprPlan", *, is_stacked: bool = False) -> Timeline:
         """Without the plan's own segments."""
+        if not plan.has_units:
+            return self._as_written(plan.closed)
         footprint = functools.partial(self.footprint, plan)
         return Timeline(plan.order, plan.graph.outputs, footprint, is_stacked=is_stacked)
 

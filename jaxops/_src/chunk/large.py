@@ -59,7 +59,10 @@ def _is_alike(y: Variable, x: Variable, equation: Equation) -> bool:
 
 
 def candidates(graph: Graph, max_bytes: int) -> set[Variable]:
-    """The results above the limit, and their neighbours of about the same number of entries."""
+    """The results above the limit, and their neighbours of about the same number of entries.
+
+    The search ends at a matrix product. Beyond it, it would follow a network's skip connections.
+    """
     readers: dict[Variable, list[Equation]] = defaultdict(list)
     for equation in graph.equations:
         for x in equation.operands:
@@ -68,7 +71,8 @@ def candidates(graph: Graph, max_bytes: int) -> set[Variable]:
     unseen = list(found)
     while unseen:
         x = unseen.pop()
-        for equation in filter(None, [x.equation, *readers[x]]):
+        near = filter(None, [x.equation, *readers[x]])
+        for equation in (each for each in near if each.name not in CONTRACTIONS):
             for y in (*equation.operands, *equation.results):
                 if y.equation and y not in found and bytes_of(y) and _is_alike(y, x, equation):
                     found.add(y)

@@ -1,5 +1,6 @@
 """Runs a region in a loop, whose backward pass computes each chunk again."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.chunk.large import bytes_of, count_parts, count_unknown_parts
+from jaxops._src.chunk.large import FAR_SMALLER, bytes_of, count_parts, count_unknown_parts
 from jaxops._src.chunk.regions import Region
 from jaxops._src.core.dtypes import is_float, widen
 from jaxops._src.core.selective import with_derivatives_of
-from jaxops._src.core.sharding import on_automatic_axes
+from jaxops._src.core.sharding import on_automatic_axes, vary, varying
 from jaxops._src.rows.program import Part
 
 _FEWEST_CHUNKS = 8  # a chunk holds several large arrays, and their cotangents
@@ -57,17 +58,44 @@ def scan_in_chunks(step: Any, carry: Any, rows: Any, length: int, size: int) -> 
     return carry, jax.tree.map(lambda *ys: jnp.concatenate(ys), found, rest)
 
 
+def _is_added_up(part: Part, region: Region) -> bool:
+    """Whether the chunks of a result are added into one array, which costs a pass over it.
+
+    A `scan` could stack them instead. But under `jacrev` it would transpose a whole batch of their
+    cotangents, which XLA:CPU does in a copy.
+    """
+    is_small = FAR_SMALLER * part.variable.size <= region.largest
+    return is_small and jnp.issubdtype(part.variable.aval.dtype, jnp.floating)
+
+
+def _zeros(part: Part, rows: tuple[int, ...]) -> Array:
+    aval = part.variable.aval
+    return vary(jnp.zeros((*rows, *part.shape), aval.dtype), varying(aval))
+
+
+def _added(whole: Array, chunk: Array, start: Array) -> Array:
+    numbers = lax.ScatterDimensionNumbers(tuple(range(whole.ndim)), (), (0,))
+    return lax.scatter_add(
+        whole,
+        start[None],
+        chunk,
+        numbers,
+        indices_are_sorted=True,
+        unique_indices=True,
+        mode="promise_in_bounds",
+    )
+
+
 def _count_chunks(region: Region, length: int, max_bytes: int) -> int:
     """For so many rows on each device."""
-    inputs, row_bytes = region.program.inputs(region.wanted), max(1, region.row_bytes)
-    shared = sum(bytes_of(x.variable) for x in inputs if x.view is None)
+    shared, row_bytes = sum(map(bytes_of, region.shared)), max(1, region.row_bytes)
     # Each chunk adds to the gradients of the shared operands. Where that is cheap, take more.
     is_cheap = 8 * _FEWEST_CHUNKS * shared <= length * row_bytes
     # If an axis of the mesh does not split the rows after all, each device makes all its shares.
     rows = max_bytes // row_bytes // max(count_unknown_parts(x.variable) for x in region.large)
     fewest = max(_FEWEST_CHUNKS * (1 + is_cheap), math.ceil(length / max(1, rows)))
-    # Rows that are left over would take a second copy of the loop's body.
-    return next((n for n in range(fewest, fewest * 5 // 4 + 1) if length % n == 0), fewest)
+    # Rows that are left over would take a second copy of the loop's body, and of its inputs.
+    return next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
 
 
 def _devices(region: Region) -> _Devices:
@@ -86,6 +114,7 @@ def in_a_loop(region: Region, operands: Sequence[Array], max_bytes: int) -> list
     inputs, wanted = region.program.inputs(region.wanted), region.wanted
     devices, size = _devices(region), rows_in_a_chunk(region, max_bytes)
     length = region.count // devices.number
+    added = [x for x in region.stacked if _is_added_up(x, region)]
 
     def run(operands: Sequence[Array]) -> list[Array]:
         arrays = dict(zip(region.operands, map(jnp.asarray, operands), strict=True))
@@ -99,6 +128,7 @@ def in_a_loop(region: Region, operands: Sequence[Array], max_bytes: int) -> list
             given = shared | {x: with_derivatives_of(upcast[x], shared[x]) for x in upcast}
             return region.program(wanted, given | dict(zip(by_row, rows, strict=True)))
 
+        @functools.partial(jax.checkpoint, prevent_cse=False)
         def step(carries: list[Any], rows: Any) -> tuple[list[Any], list[Array]]:
             found = dict(zip(wanted, jax.vmap(devices.vmap(of_row))(*rows), strict=True))
             carries = [
@@ -107,12 +137,21 @@ def in_a_loop(region: Region, operands: Sequence[Array], max_bytes: int) -> list
             ]
             return carries, [found[x] for x in region.stacked]
 
+        def iteration(carry: Any, rows: Any) -> tuple[Any, list[Array]]:
+            carries, found = step(carry[0], rows)
+            own, start = dict(zip(region.stacked, found, strict=True)), rows[1].ravel()[0]
+            sums = [_added(y, own.pop(x), start) for x, y in zip(added, carry[1], strict=True)]
+            return (carries, sums), list(own.values())
+
         starts = [x.start() for x in region.reduced]
         starts = jax.tree.map(lambda x: lax.broadcast(x, devices.shape), starts)
         rows = [devices.rows(x, arrays[x.variable]) for x in by_row]
-        places = jnp.zeros((length, *devices.shape))  # in case no input has rows
-        each = jax.checkpoint(step, prevent_cse=False)
-        carries, found = scan_in_chunks(each, starts, (rows, places), length, size)
+        places = lax.broadcasted_iota(jnp.int32, (length, *devices.shape), 0)
+        zeros = [_zeros(x, places.shape) for x in added]
+        (carries, sums), others = scan_in_chunks(
+            iteration, (starts, zeros), (rows, places), length, size
+        )
+        found = [(sums if x in added else others).pop(0) for x in region.stacked]
         found = [y.swapaxes(0, len(devices.shape)) for y in found]
         results = list(map(joined, region.stacked, found))
         for reduction, carry in zip(region.reduced, carries, strict=True):

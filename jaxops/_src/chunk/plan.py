@@ -84,7 +84,7 @@ class JaxprPlan:
     def __init__(
         self, closed: ClosedJaxpr, operands: Sequence[Variable] = (), *, settings: Settings
     ) -> None:
-        self._closed, self.settings, self._limit = closed, settings, settings.logit_bytes
+        self.closed, self.settings, self._limit = closed, settings, settings.logit_bytes
         self.input_types = [v.aval for v in opened(closed)[0].invars]
         self.order: list[Unit] = []
         self.checkpoints: Checkpoints | None = None
@@ -98,7 +98,9 @@ class JaxprPlan:
         self._largest = functools.cache(self._largest_inside)
         self._implementation = functools.cache(implementation)
         self._inside = functools.cache(self._with_producers)
-        if not settings.has_budget and self._largest(opened(closed)[0]) <= self._limit:
+        self.has_units = settings.has_budget or self._largest(opened(closed)[0]) > self._limit
+        """If not, nothing is large, and the jaxpr is not even read."""
+        if not self.has_units:
             return
         self.graph = Graph(closed, self._replacement)
         for x, operand in zip(self.graph.inputs, operands, strict=False):
@@ -146,9 +148,12 @@ class JaxprPlan:
     @property
     def lost(self) -> list[warn.Lost]:
         """The large arrays that stay whole, here and in the jaxprs inside."""
-        # The equations of a guarded function also stand before the equation of `guard`.
-        nested = (x for x in map(self.nested_of, self.order) if x and x.equation.name != "guard")
-        return self._lost + [x for each in nested for plan in each.plans for x in plan.lost]
+        found = list(self._lost)
+        for nested in filter(None, map(self.nested_of, self.order)):
+            # The equations of a guarded function also stand before the equation of `guard`.
+            known = {x.array.shape for x in found if nested.equation.name == "guard"}
+            found += (x for plan in nested.plans for x in plan.lost if x.array.shape not in known)
+        return found
 
     def nested_of(self, unit: Unit) -> Nested | None:
         """The plans for the jaxprs of a loop, a branch or a call, if it has any."""
@@ -263,5 +268,5 @@ class JaxprPlan:
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The results of the jaxpr."""
         if not self.changes:
-            return rewrite(self._closed, lambda eqn, operands: evaluate(eqn, *operands), inputs)
+            return rewrite(self.closed, lambda eqn, operands: evaluate(eqn, *operands), inputs)
         return PlanInterpreter(self)(inputs)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.chunk.large import LargeArrays, count_unknown_parts
+from jaxops._src.chunk.large import LargeArrays
 from jaxops._src.chunk.reductions import CarriedReduction
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.sharding import varying
-from jaxops._src.jaxprs.control_flow import has_side_effects
-from jaxops._src.jaxprs.primitives import CONTRACTIONS
+from jaxops._src.jaxprs.control_flow import has_side_effects, subprograms
+from jaxops._src.jaxprs.primitives import CHEAP, CONTRACTIONS
 from jaxops._src.rows.equivalents import is_fused_loss
 from jaxops._src.rows.graph import Equation, Variable
 from jaxops._src.rows.inner import Context
@@ -78,6 +78,20 @@ class Region:
         )
         sizes = (n * x.nbytes for x, n in made if x.view)
         return max(sizes, default=0)
+
+    @property
+    def row_residuals(self) -> int:
+        """What all the arrays take for one row, but for those that XLA fuses."""
+        made = (x for each in self.program.evaluations(self.wanted) for x in each.nested())
+        stored = (
+            x for x in made if x.equation.name not in CHEAP and not subprograms(x.equation.eqn)
+        )
+        return sum(x.repeats * y.nbytes for x in stored for y in x.parts if y.view)
+
+    @property
+    def shared(self) -> list[Variable]:
+        """The arrays that every row reads whole."""
+        return [x for x, view in self.program.inputs(self.wanted) if view is None]
 
     @property
     def operands(self) -> list[Variable]:
@@ -151,6 +165,11 @@ def _views(variable: Variable) -> Iterator[View]:
     axes = tuple(i for i, n in enumerate(variable.shape) if n != 1)
     yield from (View.along([i], variable.shape) for i in axes)
     yield from (View.along(axes[:n], variable.shape) for n in range(2, len(axes) + 1))
+
+
+def _is_split_within(part: Part) -> bool:
+    """Whether devices share a row. The engine would undo that, and give each the whole kernel."""
+    return any(part.view and not part.view.on(x.axis) for x in part.variable.splits.values())
 
 
 class Family:
@@ -276,19 +295,6 @@ class Family:
             or region.nonlinear
         )
 
-    def _may_gather(self, head: Part) -> bool:
-        """On an automatic mesh the engine splits the tokens, and gives each device the whole kernel.
-
-        That must not undo a split of the classes, or cost more than the logits would if it did.
-        """
-        assert head.view is not None
-        logits, unknown = head.variable, count_unknown_parts(head.variable)
-        if any(not head.view.on(split.axis) for split in logits.splits.values()):
-            return False
-        devices = unknown * math.prod(split.parts for split in logits.splits.values())
-        kernel = max(x.variable.size for x in self.program.operands(head) if x.view is None)
-        return unknown == 1 or logits.size >= devices * kernel
-
     def for_the_engine(self, variable: Variable) -> Region | None:
         """One whose rows are the tokens of a product whose result enters no second product."""
         if not self._is_logits or variable.size > self._largest_result:
@@ -299,7 +305,7 @@ class Family:
                 for x in self.program.parts(region.wanted)
                 if x in region.large and self._is_head(x)
             ]
-            if heads and self._suits_the_engine(region) and all(map(self._may_gather, heads)):
+            if heads and self._suits_the_engine(region) and not any(map(_is_split_within, heads)):
                 region.logits = max(heads, key=self._rank)
                 return region
         return None

@@ -20,15 +20,14 @@ def chunk(
 ) -> Callable[_Parameters, _Result]:
     """`fun`, with its huge intermediate arrays computed in chunks, in both passes.
 
-    It finds each array that takes more than `max_bytes` on a device, and has at least twice the
-    entries of what it is made from: logits, a kernel matrix, the inside of an MLP. That array and
-    what follows from it are computed in chunks along axes whose entries are independent. Values,
-    auxiliary results, noise and gradients are those of `fun`, up to rounding and the order of sums.
+    It finds each array that takes more than `max_bytes` on a device: logits, a kernel matrix, the
+    inside of an MLP. Where an estimate of the memory says that it pays, that array and what follows
+    from it are computed in chunks along axes whose entries are independent. Values, auxiliary
+    results, noise and gradients are those of `fun`, up to rounding and the order of sums.
 
-    It looks inside `jit`, `checkpoint`, branches and the bodies of loops, and keeps custom
-    derivative rules. What it cannot chunk stays as written, with a warning that names the primitive
-    and the line that are in the way. A function without such an array compiles to the same program
-    as before.
+    It looks inside `jit`, `checkpoint`, branches, loops and custom derivative rules, which keep
+    their effect. What it does not chunk stays as written, with a warning that gives the line and
+    the reason. A function without such an array compiles to the same program as before.
 
     Put it directly inside `grad`, around the whole loss. Logits then take the three matrix products
     of the plain function if the loss is a weighted sum over the tokens, and four otherwise.

@@ -34,7 +34,7 @@ class Lost(NamedTuple):
 
     array: Variable
     reason: str | None = None
-    """It has none if it is no larger than the arrays that it is made from."""
+    """It has none if it is not much larger than the arrays that it is made from."""
 
 
 def report(lost: Iterable[Lost], max_bytes: int) -> None:
@@ -42,7 +42,7 @@ def report(lost: Iterable[Lost], max_bytes: int) -> None:
     above = [x for x in lost if bytes_of(x.array) > max_bytes]
     others = [x.array for x in above if x.reason is None]
     more = f" So do {len(others) - 1} more above `max_bytes`." if len(others) > 1 else ""
-    why = f"it is about as large as what it is made from.{more} A `budget` can free such arrays"
+    why = f"it is not much larger than its operands.{more} A `budget` can free such arrays"
     above = [x for x in above if x.reason] + [Lost(x, why) for x in _largest(others, max_bytes)]
     said = (f"{_name(x)} stays whole, at {amount(bytes_of(x))}: {why}" for x, why in above)
     for message in dict.fromkeys(said):
@@ -96,4 +96,4 @@ def lost_in_a_rule(equation: Equation, closed: ClosedJaxpr, max_bytes: int) -> I
     graph = Graph(closed, inner, path=equation.path)
     large = LargeArrays(graph, candidates(graph, max_bytes), max_bytes)
     for array in _largest(large.family, max_bytes):
-        yield Lost(array, f"it lies inside the custom derivative rule{line_of(equation.path)}")
+        yield Lost(array, "it lies inside a custom derivative rule")

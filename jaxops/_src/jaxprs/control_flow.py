@@ -16,9 +16,11 @@ from jaxops._src.jaxprs.rewriting import (
     AnyJaxpr,
     ClosedJaxpr,
     array_type,
+    as_function,
     evaluate,
     hoisted,
     opened,
+    rewrite,
     traced,
 )
 
@@ -114,14 +116,23 @@ def subprograms(eqn: JaxprEqn) -> list[Subprogram]:
 
 def implementation(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The jaxpr that a library's own primitive runs, if that is written in JAX, as in lineax."""
-    if is_known(eqn) or eqn.effects or subprograms(eqn) or is_opaque(eqn):
+    if is_known(eqn) or eqn.effects or subprograms(eqn):
         return None
     try:
         with eqn.ctx.manager:
             closed = traced(partial(eqn.primitive.impl, **eqn.params), [v.aval for v in eqn.invars])
     except Exception:  # it may be written in anything, and need concrete arrays
         return None
-    return None if any(x.primitive is eqn.primitive for x in equations(closed)) else closed
+    if any(x.primitive is eqn.primitive for x in equations(closed)):
+        return None
+
+    def without_checks(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """A primitive that computes nothing may forbid a `vmap` that the outer one allows."""
+        inner = implementation(eqn)
+        is_idle = inner is not None and not opened(inner)[0].eqns
+        return as_function(inner)(*operands) if inner and is_idle else evaluate(eqn, *operands)
+
+    return traced(lambda *xs: rewrite(closed, without_checks, xs), [v.aval for v in eqn.invars])
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:

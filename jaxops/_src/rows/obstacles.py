@@ -18,6 +18,7 @@ class Reason(Enum):
     EFFECT = "has an effect, which must happen just once"
     PLACES = "places it on the devices"
     NO_GAIN = "would take no less memory in chunks, by the estimate"
+    MAY_BE_SPLIT = "may be split over the mesh already, which only a sharding constraint would show"
     REPEATS = "would run again for each later sum over the rows, as between batch norms"
 
 
