@@ -123,6 +123,7 @@ _EIGHT = AbstractMesh((8,), ("data",), (AxisType.Auto,))
 AT_REAL_SIZE = [
     _head("small head", (8, 2048, 896, 151_936)),
     _head("large head", (4, 2048, 4096, 128_256)),
+    _head("few tokens", (1, 8192, 5376, 262_144)),
     _head("8 cards, FSDP", (32, 4096, 2048, 151_936), mesh=_EIGHT, specs=(P("data"),) * 3),
     _split_head("8 cards split the classes", 1),
     _split_head("4 cards split the classes, 2 the tokens", 2),

@@ -14,7 +14,7 @@ import jaxops
 from benchmarks.hlo_cost import cost
 from benchmarks.race import relative_error
 from jaxops._src.jaxprs.control_flow import equations
-from tests.chunk.checks import MAX_BYTES, assert_chunked, compare, products, step
+from tests.chunk.checks import MAX_BYTES, assert_chunked, products, step
 from tests.helpers import close, f64, mesh, nan, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -180,15 +180,15 @@ def test_a_linear_loss_takes_the_products_of_the_plain_one(name, count):
 
 
 @pytest.mark.full
-def test_a_head_with_fewer_tokens_than_features(rng):
-    def loss(hidden, kernel):
-        return _nll(hidden @ kernel, LABELS[:2]).mean()
+def test_a_head_with_fewer_than_twice_as_many_tokens_as_features():
+    def loss(hidden, kernel, labels):
+        return _nll((hidden @ kernel).astype(jnp.float32), labels).mean()
 
-    hidden, kernel = normal(rng, 2, 12, 32) / 5, normal(rng, 32, 200)
-    said, _ = compare(loss, hidden, kernel)
-    chunked = jax.make_jaxpr(jaxops.chunk(loss, max_bytes=MAX_BYTES))(hidden, kernel)
-    assert said == []
-    assert all(v.aval.size != 2 * 12 * 200 for eqn in equations(chunked) for v in eqn.outvars)
+    shapes = [((1, 8192, 5376), jnp.bfloat16), ((5376, 262_144), jnp.bfloat16), ((1, 8192), "i4")]
+    chunked = jax.make_jaxpr(jax.grad(jaxops.chunk(loss), (0, 1)))(
+        *(jax.ShapeDtypeStruct(*x) for x in shapes)
+    )
+    assert all(v.aval.size != 8192 * 262_144 for eqn in equations(chunked) for v in eqn.outvars)
 
 
 @pytest.mark.full

@@ -16,7 +16,7 @@ from benchmarks import budgets
 from jaxops._src.jaxprs.control_flow import equations
 from tests.chunk.checks import assert_chunked
 from tests.chunk.models import MODELS
-from tests.helpers import by_default, mesh, normal, temporaries
+from tests.helpers import by_default, mesh, normal, on_an_old_cpu, temporaries
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
@@ -57,7 +57,8 @@ def test_never_worse_and_never_silent(name):
 )
 def test_it_takes_a_share_of_the_plain_memory(name, share):
     fun, args = MODELS[name]
-    assert _compiled(fun, args, 16 * MIB)[0] <= share * temporaries(jax.jacrev(fun), *args)
+    copy = 4 * args[-1].size * on_an_old_cpu()  # JAX 0.10 copies the rows that a loop reads
+    assert _compiled(fun, args, 16 * MIB)[0] - copy <= share * temporaries(jax.jacrev(fun), *args)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_our_ops(ops):
         return fun, (SHIFTS, data[:1], args)
 
     said = _compare_all({op.id: case(op) for op in ops if op.axes(op.data)[0] == "b"}, 1e-3, 1e-4)
-    assert set(said) == {op.id for op in ops if op.name in MIXING}
+    assert set(said) == {op.id for op in ops if op.name in MIXING}, said
 
 
 def _for_each_row(loss):

@@ -16,17 +16,19 @@ from jaxops._src.chunk.large import (
     LargeArrays,
     bytes_of,
     candidates,
+    count_parts,
     count_unknown_parts,
     logits_among,
     made_from_alike,
     without_growth,
 )
-from jaxops._src.chunk.memory import Footprint, Timeline
+from jaxops._src.chunk.memory import FUSING, Footprint, Timeline
 from jaxops._src.chunk.nested import Nested
 from jaxops._src.chunk.regions import Region
 from jaxops._src.jaxprs.primitives import CHEAP, CONTRACTIONS
 from jaxops._src.rows.graph import Equation, Graph, Variable
 from jaxops._src.rows.obstacles import Obstacle, Reason
+from jaxops._src.rows.views import Repeat
 
 _Causes = dict[Variable, warn.Cause]
 
@@ -148,10 +150,13 @@ class Choice:
 
     def _to_beat(self, first: int, plain: Sequence[Unit]) -> int:
         """The estimate for whole arrays errs high, and most of all where none of them grows."""
-        size = self._bytes(first, plain)
-        if self._forced.issuperset(self._members[first]):
-            return size // 2
-        return min(size, size * 2 // 3 + 2 * self._limit)
+        size, members = self._bytes(first, plain), self._members[first]
+        if self._forced.issuperset(members):
+            is_one_kernel = all(isinstance(x, Equation) and x.name in FUSING for x in plain)
+            return 0 if is_one_kernel else size // 2
+        # Of logits, XLA stores no more than the array and its cotangent.
+        least = 2 * max(map(bytes_of, members)) if self._all.is_logits(first) else size
+        return min(size, min(least, size * 2 // 3) + 2 * self._limit)
 
     def _leanest(self) -> _Attempt:
         attempt = self._attempt({})
@@ -169,7 +174,7 @@ class Choice:
                 if objection or (size := self._bytes(first, units[first])) >= limit:
                     options[first].append((math.inf, _given_up(members, reason) | causes))
                 else:
-                    regions = [x for x in regions if _has_huge_rows(x, self._limit)]
+                    regions = [x for x in regions if _is_bulky(x, self._limit)]
                     # The estimate errs high by less for a region than for whole arrays.
                     options[first].append((size * (2 if regions else 1), causes))
                 if not (smallest := list(_smallest_members(attempt.large, regions))):
@@ -181,8 +186,11 @@ class Choice:
         return attempt if chosen.keys() == attempt.causes.keys() else self._attempt(chosen)
 
 
-def _has_huge_rows(region: Region, max_bytes: int) -> bool:
-    return region.row_bytes > max_bytes or region.row_residuals > 8 * max_bytes
+def _is_bulky(region: Region, max_bytes: int) -> bool:
+    """Whether one row takes too much, or the copies of an input that several rows share."""
+    inputs = (x for x in region.program.inputs(region.wanted) if x.view and x.view.has(Repeat))
+    copies = max((region.count * x.nbytes // count_parts(x.variable) for x in inputs), default=0)
+    return max(region.row_bytes, copies, region.row_residuals // 8) > max_bytes
 
 
 def _smallest_members(large: LargeArrays, regions: Iterable[Region]) -> Iterator[Variable]:

@@ -69,8 +69,9 @@ def _is_added_up(part: Part, region: Region) -> bool:
 
 
 def _zeros(part: Part, rows: tuple[int, ...]) -> Array:
-    aval = part.variable.aval
-    return vary(jnp.zeros((*rows, *part.shape), aval.dtype), varying(aval))
+    """Without the part's axes of length 1, for which JAX 0.10 would copy it to another layout."""
+    aval, shape = part.variable.aval, (n for n in part.shape if n != 1)
+    return vary(jnp.zeros((*rows, *shape), aval.dtype), varying(aval))
 
 
 def _added(whole: Array, chunk: Array, start: Array) -> Array:
@@ -78,7 +79,7 @@ def _added(whole: Array, chunk: Array, start: Array) -> Array:
     return lax.scatter_add(
         whole,
         start[None],
-        chunk,
+        chunk.reshape(len(chunk), *whole.shape[1:]),
         numbers,
         indices_are_sorted=True,
         unique_indices=True,
@@ -152,7 +153,10 @@ def in_a_loop(region: Region, operands: Sequence[Array], max_bytes: int) -> list
             iteration, (starts, zeros), (rows, places), length, size
         )
         found = [(sums if x in added else others).pop(0) for x in region.stacked]
-        found = [y.swapaxes(0, len(devices.shape)) for y in found]
+        found = [
+            y.reshape(*places.shape, *x.shape).swapaxes(0, len(devices.shape))
+            for x, y in zip(region.stacked, found, strict=True)
+        ]
         results = list(map(joined, region.stacked, found))
         for reduction, carry in zip(region.reduced, carries, strict=True):
             by_device = jax.tree.map(lambda x: x if devices.shape else x[None], carry)

@@ -22,7 +22,7 @@ from jaxops._src.jaxprs.primitives import (
 from jaxops._src.rows.graph import Equation, Variable
 
 #: These take cheap operands into their own kernel.
-_FUSING = CHEAP | ELEMENTWISE | {"reduce_max", "reduce_min", "reduce_sum"}
+FUSING = CHEAP | ELEMENTWISE | {"reduce_max", "reduce_min", "reduce_sum"}
 
 
 class HasVariables(Protocol):
@@ -102,7 +102,7 @@ class Timeline:
         self.last_read = {x: i for i, unit in enumerate(units) for x in unit.operands if x in made}
         self.last_read |= {y: count for y in outputs if y in made}
         self.made = made
-        stored = {*stored, *(x for y in units if _name(y) not in _FUSING for x in y.operands)}
+        stored = {*stored, *(x for y in units if _name(y) not in FUSING for x in y.operands)}
 
         self.residuals, self.working = [0] * count, [0] * count
         """For each unit, the bytes that it adds to the residuals, and its other bytes."""

@@ -12,7 +12,7 @@ from jaxops._src.chunk.large import LargeArrays
 from jaxops._src.chunk.reductions import CarriedReduction
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.sharding import varying
-from jaxops._src.jaxprs.control_flow import has_side_effects, subprograms
+from jaxops._src.jaxprs.control_flow import has_own_rule, has_side_effects, subprograms
 from jaxops._src.jaxprs.primitives import CHEAP, CONTRACTIONS
 from jaxops._src.rows.equivalents import is_fused_loss
 from jaxops._src.rows.graph import Equation, Variable
@@ -40,6 +40,13 @@ _COSTLY = (
     "triangular_solve",
     "while",
 )
+
+
+def _residuals(evaluation: Evaluation) -> int:
+    leaves = (x for x in evaluation.nested() if not subprograms(x.equation.eqn))
+    stored = (x for x in leaves if x.equation.name not in CHEAP)
+    sizes = sorted(x.repeats * y.nbytes for x in stored for y in x.parts if y.view)
+    return sum(sizes[-2:] if has_own_rule(evaluation.equation.eqn) else sizes)  # a rule keeps few
 
 
 @dataclass(eq=False)
@@ -82,11 +89,7 @@ class Region:
     @property
     def row_residuals(self) -> int:
         """What all the arrays take for one row, but for those that XLA fuses."""
-        made = (x for each in self.program.evaluations(self.wanted) for x in each.nested())
-        stored = (
-            x for x in made if x.equation.name not in CHEAP and not subprograms(x.equation.eqn)
-        )
-        return sum(x.repeats * y.nbytes for x in stored for y in x.parts if y.view)
+        return sum(map(_residuals, self.program.evaluations(self.wanted)))
 
     @property
     def shared(self) -> list[Variable]:

@@ -13,7 +13,7 @@ from jaxops._src.jaxprs.lines import line_of
 from jaxops._src.jaxprs.primitives import CHEAP
 from jaxops._src.jaxprs.rewriting import ClosedJaxpr
 from jaxops._src.rows.graph import Equation, Graph, Variable
-from jaxops._src.rows.obstacles import Obstacle
+from jaxops._src.rows.obstacles import Obstacle, Reason
 
 #: The array that was needed whole, and what needed it; `None` stands for the function's caller.
 Cause = tuple[Variable, Obstacle | None]
@@ -67,7 +67,11 @@ def lost_arrays(
         own = [x for x in lost if before.family[x] == first]
         given_up = [x for x in causes if before.family.get(x) == first]
         for array in _largest([*given_up, *own], max_bytes):
-            needed, obstacle = causes.get(array) or causes[(given_up or list(causes))[0]]
+            found = [causes[x] for x in (array, *(given_up or causes)) if x in causes]
+            if not any(before.family.get(x) == first for x in after.family):
+                # Chunks may gain nothing only because another array is needed whole.
+                found.sort(key=lambda x: bool(x[1] and x[1].reason is Reason.NO_GAIN))
+            needed, obstacle = found[0]
             subject = "it" if needed is array else _name(needed)
             yield Lost(array, str(obstacle or f"{subject} is returned"))
 
