@@ -13,6 +13,7 @@ theme:
 
 nav:
   - Quick start: index.md
+  - Find the line that takes the memory: memory.md
   - Chunk any function: chunk.md
   - Recipes for the fused losses: recipes.md
   - Find and cure a NaN: debugging.md

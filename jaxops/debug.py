@@ -1,14 +1,27 @@
-"""Finds the line of your code that makes a NaN or a wrong derivative."""
+"""Finds the line of your code that makes a NaN or a wrong derivative, or takes the memory."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxops._src.chunk.summary import ChunkedArray
+from jaxops._src.core import arguments as check
 from jaxops._src.debugging import calls, nans, wrong_gradients
 from jaxops._src.debugging.finding import Finding
+from jaxops._src.debugging.memory import search as memory
+from jaxops._src.debugging.memory.report import MemoryEntry, MemoryReport
 
-__all__ = ["Finding", "find_nan", "find_wrong_gradient"]
+__all__ = [
+    "ChunkedArray",
+    "Finding",
+    "MemoryEntry",
+    "MemoryReport",
+    "find_memory",
+    "find_nan",
+    "find_wrong_gradient",
+]
 
 
 def find_nan(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | None:
@@ -76,3 +89,40 @@ def find_wrong_gradient(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> F
     """
     with jax.debug_nans(False), jax.debug_infs(False), jax.disable_jit(False):
         return wrong_gradients.search(calls.trace("find_wrong_gradient", fun, args, kwargs))
+
+
+def find_memory(step: Callable[..., Any], *args: Any, **kwargs: Any) -> MemoryReport:
+    """Finds the lines that hold the memory at the peak of `step(*args, **kwargs)`, on one device.
+
+    It compiles the step and runs nothing, so the step may be far larger than the device. The report
+    has the compiler's own count, and an entry for each line and pass, with a cure where one
+    applies: `chunk`, its `budget`, `linear_cross_entropy` or donation. Under `chunk`, it also says
+    which arrays are chunked. If the compiler's output cannot be read, it gives a `RuntimeWarning`,
+    and only the totals.
+
+    Args:
+        step: The whole step, with its gradient and its update. If it is jitted, its donation, its
+            shardings and its static arguments hold.
+        *args: As for `find_nan`. A `jax.ShapeDtypeStruct` may stand for any array, and may have a
+            sharding. Nothing of yours is donated or changed.
+        **kwargs: More arguments for `step`, which are treated in the same way.
+
+    See also:
+        `chunk`, `plotting.plot_memory`
+
+    Examples:
+        >>> def energy(x):
+        ...     return jnp.sin(x @ x.T).std(1).mean()
+        >>> points = jax.ShapeDtypeStruct((500_000, 8), "float32")
+        >>> report = jaxops.debug.find_memory(jax.grad(energy), points)
+        >>> print(report.peak_bytes > 10**12, "jaxops.chunk" in report.entries[0].cure)
+        True True
+    """
+    check.function("find_memory", "step", step)
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
+        raise TypeError(
+            "find_memory: `args` must not be traced; call it outside `jit`, `grad` and `vmap`"
+        )
+    caller = inspect.stack(0)[1]
+    with jax.disable_jit(False):
+        return memory.search(step, args, kwargs, (caller.filename, caller.lineno))

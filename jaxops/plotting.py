@@ -1,4 +1,4 @@
-"""Plots of an elementwise op's value, gradient and rounding error. They need matplotlib."""
+"""Plots of an op's value, gradient and error, and of a step's memory. They need matplotlib."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,12 +19,13 @@ from jaxops._src.checking.ulp import (
 )
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
+from jaxops._src.debugging.memory.report import MemoryReport, amount, unit_for
 from jaxops._src.jaxprs.one_device import cpu_with_float64
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["plot_error", "plot_op"]
+__all__ = ["plot_error", "plot_memory", "plot_op"]
 
 _Function = Callable[[Any], Any]
 
@@ -130,6 +131,47 @@ def plot_error(
             draw.shade(axes, positions, unsure, "the reference's slope cannot be trusted")
         draw.show_errors(axes)
     return draw.with_legend(figure)
+
+
+def plot_memory(report: MemoryReport) -> "Figure":
+    """Draws the memory of a step from its first instruction to its last, stacked by line.
+
+    The seven lines that take the most have a colour each. The body of a loop is drawn once.
+
+    Args:
+        report: The result of `debug.find_memory`.
+
+    Returns:
+        The matplotlib figure.
+
+    Examples:
+        >>> from jaxops.plotting import plot_memory
+        >>> x = jax.ShapeDtypeStruct((4096, 8), "float32")
+        >>> report = jaxops.debug.find_memory(jax.grad(lambda x: jnp.sin(x @ x.T).std()), x)
+        >>> print(plot_memory(report).axes[0].get_ylabel())
+        MiB on one device
+    """
+    if not isinstance(report, MemoryReport):
+        raise TypeError(
+            f"plot_memory: `report` must be the result of `find_memory`, got {report!r:.60}"
+        )
+    if not report.entries:
+        raise ValueError("plot_memory: `report` has only totals, and so nothing to draw")
+    unit, name = unit_for(report.peak_bytes)
+    lines = sorted(report.timeline.items(), key=lambda x: -x[1].max())
+    zeros = np.zeros(len(lines[0][1]) if lines else 1)
+    layers = {label: y / unit for label, y in lines[:7] if 100 * y.max() >= report.peak_bytes}
+    layers = dict(sorted(layers.items(), key=lambda x: -x[1].sum()))  # brief peaks lie on top
+    rest = sum((y / unit for _, y in lines[len(layers) :]), zeros)
+    base = zeros + (report.argument_bytes + report.result_bytes) / unit
+    figure = draw.stacked("plot_memory", base, layers, rest)
+    figure.axes[0].axhline(report.peak_bytes / unit, color="0.2", linestyle=":")
+    figure.axes[0].set(
+        title=f"The step takes {amount(report.peak_bytes)}",
+        xlabel="compiled instructions, in their order",
+        ylabel=f"{name} on one device",
+    )
+    return figure
 
 
 def _dtype(caller: str, dtype: Any, choices: tuple[str, ...]) -> Any:

@@ -26,7 +26,8 @@ PUBLIC = {
     for module in (jaxops, jaxops.debug, jaxops.plotting, jaxops.rules, jaxops.testing)
     for name in module.__all__
 }
-RECORDS = ("jaxops.BatchStats", "jaxops.debug.Finding")  # they need no example
+_REPORTS = "ChunkedArray", "Finding", "MemoryEntry", "MemoryReport"
+RECORDS = ("jaxops.BatchStats", *(f"jaxops.debug.{x}" for x in _REPORTS))  # they need no example
 FRAMEWORKS = ["jaxops.nnx.convert", "jaxops.equinox.convert", "jaxops.optax.clip_by_global_norm"]
 PAGES = [
     p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()

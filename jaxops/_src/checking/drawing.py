@@ -15,11 +15,11 @@ _STYLES: tuple[dict[str, Any], ...] = (
     {"color": "#0072B2", "linestyle": "-", "linewidth": 2.0},
     {"color": "#D55E00", "linestyle": "--", "linewidth": 1.6},
 )
+_COLORS = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#F0E442"
 _BINS = 200
 
 
-def two_panels(caller: str, dtype: str, labels: tuple[str, str]) -> "Figure":
-    """A figure with a panel for the value and one for the gradient."""
+def _pyplot(caller: str) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -27,7 +27,29 @@ def two_panels(caller: str, dtype: str, labels: tuple[str, str]) -> "Figure":
             f"{caller} needs matplotlib: run `pip install matplotlib`, or install jaxops with "
             "its extra `plot`"
         ) from error
-    figure, panels = pyplot.subplots(1, 2, figsize=(9.5, 3.8), layout="constrained")
+    return pyplot
+
+
+def stacked(caller: str, base: Floats, layers: dict[str, Floats], rest: Floats) -> "Figure":
+    """Up to seven labelled layers, between a dark base and a light rest."""
+    figure, axes = _pyplot(caller).subplots(figsize=(9.5, 4), layout="constrained")
+    heights = [base, *layers.values(), rest]
+    axes.stackplot(
+        np.arange(len(base) + 1),
+        [np.append(y, y[-1]) for y in heights],
+        labels=["arguments and results", *layers, "other lines"],
+        colors=["0.45", *_COLORS[: len(layers)], "0.8"],
+        step="post",
+        linewidth=0,
+    )
+    axes.set_xlim(0, len(base))
+    figure.legend(loc="outside right upper", reverse=True, frameon=False)
+    return figure
+
+
+def two_panels(caller: str, dtype: str, labels: tuple[str, str]) -> "Figure":
+    """A figure with a panel for the value and one for the gradient."""
+    figure, panels = _pyplot(caller).subplots(1, 2, figsize=(9.5, 3.8), layout="constrained")
     for axes, title, label in zip(panels, ("value", "gradient"), labels, strict=True):
         axes.set_title(title, pad=24)  # room for the marks
         axes.set(xlabel=f"x ({dtype})", ylabel=label)

@@ -38,5 +38,6 @@ and computes nothing twice.
 `logits`       Runs a region on the engine.
 `tail`         Whether the equations after the engine's regions are linear.
 `budget`       Fits a plan into a budget, by that estimate and with `checkpoints`.
+`summary`      Tells `find_memory` which arrays are chunked.
 `warn`         Tells the user which arrays stay whole, and why.
 """

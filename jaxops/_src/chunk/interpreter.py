@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,9 +16,11 @@ from jaxops._src.chunk.inside_rules import chunked_inside
 from jaxops._src.chunk.loops import in_a_loop
 from jaxops._src.chunk.regions import Region
 from jaxops._src.chunk.scalar_rules import ScalarRule
+from jaxops._src.chunk.summary import main_array
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.selective import with_derivatives_of
 from jaxops._src.core.sharding import varying
+from jaxops._src.jaxprs.lines import at_its_line
 from jaxops._src.jaxprs.rewriting import as_written, evaluate
 from jaxops._src.rows.graph import Equation, Variable
 
@@ -31,6 +34,14 @@ def is_a_key(x: Variable) -> bool:
     """Whether it is a key, or the raw data of one."""
     dtype = getattr(x.aval, "dtype", bool)
     return jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == jnp.uint32 and x.shape != ())
+
+
+def _at_its_line(unit: Unit) -> AbstractContextManager[Any]:
+    """A profile or a report of the memory then names the user's line, and not that of `chunk`."""
+    if isinstance(unit, Equation):
+        return at_its_line(unit.path)
+    array = main_array(unit) if isinstance(unit, Region) else next(iter(unit.results), None)
+    return at_its_line(array.equation.path if array and array.equation else ())
 
 
 def _store(unit: Unit, results: Sequence[Any], arrays: _Arrays) -> None:
@@ -87,14 +98,16 @@ class PlanInterpreter:
 
     def _run(self, units: Sequence[Unit], arrays: _Arrays) -> None:
         for unit in units:
-            _store(unit, self._results(unit, [x.read(arrays) for x in unit.operands]), arrays)
+            with _at_its_line(unit):
+                results = self._results(unit, [x.read(arrays) for x in unit.operands])
+            _store(unit, results, arrays)
 
     def _results(self, unit: Unit, operands: list[Any]) -> Sequence[Any]:
         if isinstance(unit, Equation):
             if (nested := self._plan.nested_of(unit)) and nested.changes:
                 return nested(operands)
             rebuilt = self._plan.rebuilt.get(unit)
-            with as_written(unit.eqn):
+            with as_written(unit.eqn), _at_its_line(unit):
                 if unit in self._plan.rules:
                     return chunked_inside(self._plan.undifferentiated, unit.eqn, operands)
                 return rebuilt(operands) if rebuilt else evaluate(unit.eqn, *operands)
@@ -129,7 +142,8 @@ class PlanInterpreter:
         """
         total, cotangents = self._at_zero(loss, regions, tail.leading_to(later, loss), arrays)
         for region in regions:
-            share = self._with_cotangents(region, cotangents, arrays)
+            with _at_its_line(region):
+                share = self._with_cotangents(region, cotangents, arrays)
             axes = tuple(sorted(varying(share) - varying(loss.aval), key=str))
             total += lax.psum(share, axes).astype(total.dtype)
         end = 1 + next(i for i, unit in enumerate(later) if loss in unit.results)

@@ -87,7 +87,7 @@ def _added(whole: Array, chunk: Array, start: Array) -> Array:
     )
 
 
-def _count_chunks(region: Region, length: int, max_bytes: int) -> int:
+def _wanted_chunks(region: Region, length: int, max_bytes: int) -> int:
     """For so many rows on each device."""
     shared, row_bytes = sum(map(bytes_of, region.shared)), max(1, region.row_bytes)
     # Each chunk adds to the gradients of the shared operands. Where that is cheap, take more.
@@ -107,7 +107,12 @@ def _devices(region: Region) -> _Devices:
 def rows_in_a_chunk(region: Region, max_bytes: int) -> int:
     """On each device."""
     length = region.count // _devices(region).number
-    return math.ceil(length / _count_chunks(region, length, max_bytes))
+    return math.ceil(length / _wanted_chunks(region, length, max_bytes))
+
+
+def count_chunks(region: Region, max_bytes: int) -> int:
+    """On each device. The last one may be shorter."""
+    return math.ceil(region.count // _devices(region).number / rows_in_a_chunk(region, max_bytes))
 
 
 def in_a_loop(region: Region, operands: Sequence[Array], max_bytes: int) -> list[Array]:

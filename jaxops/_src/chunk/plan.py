@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxops._src.chunk import tail, warn
+from jaxops._src.chunk import summary, tail, warn
 from jaxops._src.chunk.checkpoints import Checkpoints
 from jaxops._src.chunk.choice import Choice
 from jaxops._src.chunk.cover import Unit
@@ -91,8 +91,10 @@ class JaxprPlan:
         """The segments of that order which are computed again."""
         self.rebuilt: dict[Equation, Callable[[list[Any]], list[Any]]] = {}
         """The calls of `shard_map` whose jaxprs are chunked."""
-        self.rules: set[Equation] = set()
-        """The calls of custom rules, and of libraries' primitives, that are chunked inside."""
+        self.rules: dict[Equation, JaxprPlan] = {}
+        """The calls of custom rules, and of libraries' primitives, that are chunked inside.
+
+        Each has the plan for its value."""
         self._lost: list[warn.Lost] = []
         self._nested: dict[Unit, Nested] = {}
         self._largest = functools.cache(self._largest_inside)
@@ -175,7 +177,8 @@ class JaxprPlan:
 
     def _largest_within(self, eqn: JaxprEqn) -> int:
         """A fused loss keeps its own memory small, so nothing inside it counts."""
-        jaxprs = [x.jaxpr for x in subprograms(eqn)] or [self._implementation(eqn)]
+        jaxprs: list[ClosedJaxpr | None] = [x.jaxpr for x in subprograms(eqn)]
+        jaxprs = jaxprs or [self._implementation(eqn)]
         jaxprs = [] if is_fused_loss(eqn) else jaxprs
         return max((self._largest(opened(x)[0]) for x in jaxprs if x is not None), default=0)
 
@@ -248,12 +251,13 @@ class JaxprPlan:
         if not is_foreign or self.settings.guarded or has_side_effects(eqn):
             self._lost += warn.lost_in_a_rule(equation, closed, self.settings.max_bytes)
         elif (plan := self._undifferentiated(closed)).changes:
-            self.rules.add(equation)
+            self.rules[equation] = plan
         else:
             self._lost += plan.lost
 
     def reported(self) -> "JaxprPlan":
         """Itself, after a warning for each array that stays whole."""
+        summary.collect(self)
         warn.report(self.lost, self.settings.reported_bytes)
         return self
 

@@ -35,6 +35,8 @@ class Lost(NamedTuple):
     array: Variable
     reason: str | None = None
     """It has none if it is not much larger than the arrays that it is made from."""
+    equations: Sequence[Equation] = ()
+    """Those that make or read the arrays that stay whole with it."""
 
 
 def report(lost: Iterable[Lost], max_bytes: int) -> None:
@@ -44,7 +46,7 @@ def report(lost: Iterable[Lost], max_bytes: int) -> None:
     more = f" So do {len(others) - 1} more above `max_bytes`." if len(others) > 1 else ""
     why = f"it is not much larger than its operands.{more} A `budget` can free such arrays"
     above = [x for x in above if x.reason] + [Lost(x, why) for x in _largest(others, max_bytes)]
-    said = (f"{_name(x)} stays whole, at {amount(bytes_of(x))}: {why}" for x, why in above)
+    said = (f"{_name(x)} stays whole, at {amount(bytes_of(x))}: {why}" for x, why, _ in above)
     for message in dict.fromkeys(said):
         warnings.warn(f"chunk: {message}.", stacklevel=1)
 
@@ -73,7 +75,13 @@ def lost_arrays(
                 found.sort(key=lambda x: bool(x[1] and x[1].reason is Reason.NO_GAIN))
             needed, obstacle = found[0]
             subject = "it" if needed is array else _name(needed)
-            yield Lost(array, str(obstacle or f"{subject} is returned"))
+            arrays = set(own)
+            around = [
+                x
+                for x in before.equations[first]
+                if not arrays.isdisjoint((*x.operands, *x.results))
+            ]
+            yield Lost(array, str(obstacle or f"{subject} is returned"), around)
 
 
 def other_arrays(
@@ -100,4 +108,4 @@ def lost_in_a_rule(equation: Equation, closed: ClosedJaxpr, max_bytes: int) -> I
     graph = Graph(closed, inner, path=equation.path)
     large = LargeArrays(graph, candidates(graph, max_bytes), max_bytes)
     for array in _largest(large.family, max_bytes):
-        yield Lost(array, "it lies inside a custom derivative rule")
+        yield Lost(array, "it lies inside a custom derivative rule", [equation])

@@ -1,8 +1,8 @@
-"""The finders, `find_nan` and `find_wrong_gradient`.
+"""The finders. `find_memory` reads a compiled program, in the package `memory`.
 
-Both trace the user's call to a jaxpr (`calls`), run that on concrete arrays one equation at a time
-(`interpreter`), and turn the equation at fault into a line of the user's code (`places`) and a
-report (`causes`, `finding`).
+The other two trace the user's call to a jaxpr (`calls`), run that on concrete arrays one equation
+at a time (`interpreter`), and turn the equation at fault into a line of the user's code (`places`)
+and a report (`causes`, `finding`).
 
 `find_nan` starts in `nans`. Its interpreter (`nan_interpreter`) knows for each entry that is NaN or
 infinite which equation made it (`trails`, `blame`, `lineage`). Before it offers a cure, it runs the

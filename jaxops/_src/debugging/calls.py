@@ -38,13 +38,14 @@ class TracedCall(NamedTuple):
         return ["result"] if self.returned == 1 else [f"results[{i}]" for i in range(self.returned)]
 
 
-def _is_data(leaf: Any) -> bool:
+def is_data(leaf: Any) -> bool:
+    """Whether a leaf is an array or a float, which a finder traces."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm"  # a batch may carry names and dates
     return isinstance(leaf, jax.Array | float | complex)
 
 
-def _is_setting(path: Any, leaf: Any) -> bool:
+def is_setting(path: Any, leaf: Any) -> bool:
     """Whether the leaf is a number, such as a dropout rate, on which a module may branch."""
     is_attribute = isinstance(path[-1], jax.tree_util.GetAttrKey)
     return is_attribute and type(leaf) is float and math.isfinite(leaf)
@@ -58,7 +59,7 @@ def _updates(before: dict[Any, Any], args: Any) -> list[Any]:
     """What a call has written into its arguments, given their leaves before it, by path."""
     found = []
     for path, new in jax.tree.leaves_with_path(args):
-        if _is_data(new) and new is not (old := before.get(path)):
+        if is_data(new) and new is not (old := before.get(path)):
             # `nnx.jit` writes every variable back, a stored mask of -inf too.
             alike = getattr(old, "shape", None) == jnp.shape(new)
             found.append(jnp.where(new == old, jnp.zeros_like(new), new) if alike else new)
@@ -69,7 +70,7 @@ def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace
     """Traces a call for the finder named `search`, which must call this function directly."""
     check.function(search, "fun", fun)
     leaves, structure = jax.tree.flatten_with_path((args, kwargs))
-    data = {i: x for i, (path, x) in enumerate(leaves) if _is_data(x) and not _is_setting(path, x)}
+    data = {i: x for i, (path, x) in enumerate(leaves) if is_data(x) and not is_setting(path, x)}
     if any(isinstance(x, jax.core.Tracer) for x in data.values()):
         raise TypeError(
             f"{search}: `args` must be concrete; call it outside `jit`, `grad` and `vmap`"
@@ -80,11 +81,11 @@ def trace(search: str, fun: Callable[..., Any], args: Any, kwargs: Any) -> Trace
         call = jax.tree.unflatten(structure, [data.get(i, x) for i, (_, x) in enumerate(leaves)])
         before = dict(jax.tree.leaves_with_path(call))
         results = jax.tree.leaves(fun(*call[0], **call[1]))
-        return list(filter(_is_data, results)), _updates(before, call)
+        return list(filter(is_data, results)), _updates(before, call)
 
     # A finder runs one equation at a time, and cannot follow a `Ref` from one to the next.
     trace_once = partial(
-        transforms.trace, search, flat, data, is_output=_is_data, allows_local_refs=False
+        transforms.trace, search, flat, data, is_output=is_data, allows_local_refs=False
     )
     jaxpr, result_from = trace_once()
     paths, caller = [leaves[i][0] for i in data], inspect.stack(0)[2]

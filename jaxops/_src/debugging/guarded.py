@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,7 +25,9 @@ from jaxops._src.jaxprs.lines import OURS, frames_of, users_frame
 _VJP = inspect.unwrap(jax.vjp).__code__
 
 
-class _Frame(NamedTuple):
+class Frame(NamedTuple):
+    """A Python call, with the names that JAX gives the frames of an equation."""
+
     file_name: str
     function_name: str
     line_num: int
@@ -73,31 +75,40 @@ def site_of(place: Place) -> Site | None:
     return _site(frames[next(of_the_user) if inner_function(place) else vjps[-1] :])
 
 
-def _stack(frame: FrameType | None) -> Iterator[_Frame]:
+def _stack(frame: FrameType | None) -> Iterator[Frame]:
     """The frames up to the call that is examined, where an equation's frames end too."""
     while frame is not None and frame.f_code.co_filename != calls.__file__:
-        yield _Frame(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)
+        yield Frame(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)
         frame = frame.f_back
+
+
+@contextlib.contextmanager
+def wrapping_losses(wrap: Callable[[Any, list[Frame]], Any]) -> Iterator[None]:
+    """Each call of `jax.vjp` differentiates `wrap(fun, frames)` in the place of its function."""
+
+    def on_call(frame: FrameType, *_: Any) -> None:
+        if frame.f_code is _VJP:
+            frame.f_locals["fun"] = wrap(frame.f_locals["fun"], list(_stack(frame)))
+
+    previous = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 @contextlib.contextmanager
 def _guarding(site: Site | None) -> Iterator[None]:
     wanted = site
 
-    def on_call(frame: FrameType, *_: Any) -> None:
+    def wrap(fun: Any, frames: list[Frame]) -> Any:
         nonlocal wanted
-        if frame.f_code is _VJP:
-            wanted = wanted or _site(_stack(frame))
-            if _site(_stack(frame)) == wanted:
-                frame.f_locals["fun"] = guard(frame.f_locals["fun"])
+        wanted = wanted or _site(frames)
+        return guard(fun) if _site(frames) == wanted else fun
 
-    previous = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        with _guarded_site(site or "first"):
-            yield
-    finally:
-        sys.settrace(previous)
+    with wrapping_losses(wrap), _guarded_site(site or "first"):
+        yield
 
 
 def under_guard(call: TracedCall, site: Site | None) -> list[Any] | None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import sys
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 #: The folders of JAX and of jaxops.
@@ -32,8 +34,33 @@ def users_frame(frames: Sequence[Any]) -> int | None:
     return next(indices, None)
 
 
+def _users_place(path: Sequence[JaxprEqn]) -> tuple[JaxprEqn, Any] | None:
+    frames = [(eqn, frame) for eqn in reversed(path) for frame in frames_of(eqn)]
+    i = users_frame([frame for _, frame in frames])
+    return None if i is None else frames[i]
+
+
+def file_and_line(path: Sequence[JaxprEqn]) -> tuple[str, int] | None:
+    """The user's line behind the last of some nested equations."""
+    found = _users_place(path)
+    return found and (found[1].file_name, found[1].line_num)
+
+
 def line_of(path: Sequence[JaxprEqn]) -> str:
-    """The user's line behind the last of some nested equations, as " at file:line", or nothing."""
-    frames = [frame for eqn in reversed(path) for frame in frames_of(eqn)]
-    i = users_frame(frames)
-    return "" if i is None else f" at {frames[i].file_name}:{frames[i].line_num}"
+    """The same as " at file:line", or nothing."""
+    found = file_and_line(path)
+    return f" at {found[0]}:{found[1]}" if found else ""
+
+
+def at_its_line(path: Sequence[JaxprEqn]) -> contextlib.AbstractContextManager[Any]:
+    """Gives new equations that line. One inside a library's `jit` knows only the library's."""
+    found = _users_place(path)
+    return source_info_util.user_context(found and found[0].source_info.traceback)
+
+
+def short_line(filename: str | None, line: int | None) -> str:
+    """A line without the folders of its file. A notebook's cell gets the name that it shows."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    cell = shell and shell.compile.format_code_name(filename)
+    return f"{cell[1] if cell else Path(filename).name}:{line}" if filename else "no known line"
