@@ -1,5 +1,6 @@
 """What would free the arrays of a line. `chunk` is offered only after it has planned them."""
 
+import contextlib
 import functools
 import math
 import re
@@ -138,7 +139,8 @@ class Cures:
             re.search(r"vmap\((transpose\()?jvp\(", x.origin.scopes) and x.size > self._limit
             for x in self._alive
         )
-        with warnings.catch_warnings(action="ignore"):
+        # Whatever `chunk` raises, as for a `jax.Ref`, it is no cure then.
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
             losses = self._chunked or ([] if is_mapped else _losses(self._step))
             for closed in losses or [self._closed]:
                 for x, verdict in self._advice(closed, "loss" if losses else "step"):

@@ -29,7 +29,7 @@ class Array(NamedTuple):
     """The result of an instruction, or a part of it if that is a tuple."""
 
     name: str
-    index: tuple[int, ...] = ()
+    part: tuple[int, ...] = ()
 
 
 class Origin(NamedTuple):
@@ -133,17 +133,17 @@ class Program:
         return Origin(self._line(int(frame[1])) if frame else None, self.scopes(name))
 
     def _operand(self, own: _Instruction, place: int, index: tuple[int, ...]) -> Array:
-        return Array(own.operands[place].name, own.operands[place].index + index)
+        return Array(own.operands[place].name, own.operands[place].part + index)
 
     def _is_carried_unchanged(self, loop: _Instruction, index: tuple[int, ...]) -> bool:
         array: Array | None = Array(self._roots[loop.called()[0]], index)
         while array and self._all[array.name].opcode in ("copy", "get-tuple-element", "tuple"):
             array = self._source(array)
-        return bool(array and self._all[array.name].opcode == "parameter" and array.index == index)
+        return bool(array and self._all[array.name].opcode == "parameter" and array.part == index)
 
     def _source(self, array: Array) -> Array | None:
         """The array whose entries this one only hands on."""
-        own, index = self._all[array.name], array.index
+        own, index = self._all[array.name], array.part
         if own.opcode == "tuple" and index:
             return self._operand(own, index[0], index[1:])
         if own.opcode == "get-tuple-element":

@@ -83,7 +83,7 @@ class MemoryReport:
         )
 
     def _rows_and_notes(self) -> tuple[list[tuple[str, ...]], list[str]]:
-        if not self.entries:
+        if self.peak_bytes and not self.entries:
             return [], ["The compiler's output could not be read, so there is no table."]
         shown = [x for x in self.entries[:_ROWS] if 200 * x.bytes >= self.peak_bytes]
         cures = list(dict.fromkeys(x.cure for x in shown if x.cure))
