@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops._src.core.dtypes import is_inexact
 from jaxops._src.core.marks import HELD, note_of
-from jaxops._src.debugging import blame, thresholds
+from jaxops._src.debugging import blame, lost_digits, thresholds
 from jaxops._src.debugging.calls import TracedCall
 from jaxops._src.debugging.causes import Words, explain_fallback, explain_mismatch
 from jaxops._src.debugging.entries import (
@@ -212,7 +212,10 @@ def _is_mask(x: Any) -> bool:
 
 
 def search(call: TracedCall) -> Finding | None:
-    """Looks beyond thresholds, along two directions in the first argument, and one in the rest."""
+    """Looks beyond thresholds, along two directions in the first argument, and one in the rest.
+
+    Lost digits come last, since no dtype cures a gradient that is wrong in float64 too.
+    """
     floats = [i for i, x in enumerate(call.arrays) if is_inexact(x) and x.size]
     if not floats:
         raise TypeError("find_wrong_gradient: `args` must hold a float to differentiate by")
@@ -237,7 +240,8 @@ def search(call: TracedCall) -> Finding | None:
             elif found == Verdict.UNSETTLED:
                 which = "first argument" if positions is first else "other arguments"
                 doubts[f"as a function of its {which}, `fun` jumps, is noisy or ends here"] = None
-    if doubts and not fallback:
+    finding = fallback or lost_digits.search(call, first, others)
+    if doubts and not finding:
         message = f"find_wrong_gradient: differences cannot decide, since {'; and '.join(doubts)}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return fallback
+    return finding

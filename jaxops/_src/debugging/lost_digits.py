@@ -1,0 +1,230 @@
+"""Finds the equation at which the user's dtypes lose the digits of a gradient.
+
+The compiled gradient is compared with the same jaxpr in float64. Only if an array of it is far off
+are the losses of all equations recorded (`roundoff`). Bisection then finds the first loss with
+which that array goes wrong, and `roundoff_causes` puts it into words.
+"""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops._src.core.dtypes import is_inexact
+from jaxops._src.debugging import blame
+from jaxops._src.debugging.calls import TracedCall
+from jaxops._src.debugging.entries import Entry, Numbers, narrowed
+from jaxops._src.debugging.finding import Finding, rounded, written
+from jaxops._src.debugging.interpreter import until_a_check_refuses
+from jaxops._src.debugging.nearby import Direction, direction
+from jaxops._src.debugging.places import Place, source_of
+from jaxops._src.debugging.roundoff import Loss, Roundoff, as_stored, epsilon_of
+from jaxops._src.debugging.roundoff_causes import Diagnosis, Kind, diagnose, explain
+from jaxops._src.debugging.trails import Blame, Blamed
+from jaxops._src.jaxprs import one_device
+from jaxops._src.jaxprs.control_flow import equations
+from jaxops._src.jaxprs.precision import compiled_in_float64, upcast
+from jaxops._src.jaxprs.rewriting import (
+    ClosedJaxpr,
+    as_function,
+    hoisted,
+    merged,
+    picked,
+    traced,
+)
+
+#: An array of the gradient is far off if its error exceeds this share of its norm.
+_FAR = 0.1
+#: An error counts only if it is so many times larger than what a rounding explains.
+_MARGIN = 4
+#: So many of the arrays that are far off are examined, since each takes a bisection.
+_EXAMINED = 4
+_SINGLE = np.finfo(np.float32)
+
+
+def _norm(x: Any) -> float:
+    return float(np.nan_to_num(np.linalg.norm(np.ravel(x)), nan=np.inf, posinf=np.inf))
+
+
+def _errors(x: Any, true: Any) -> Any:
+    """The error of each entry. What is too small for float32 is as good as 0."""
+    errors = np.nan_to_num(np.abs(x - true), nan=np.inf, posinf=np.inf)
+    return np.where(np.isfinite(true) & (errors >= _SINGLE.tiny), errors, 0)
+
+
+def _size(true: Any) -> float:
+    return _norm(np.where(np.isfinite(true), true, 0))
+
+
+def _is_far(x: Any, true: Any, share: float = _FAR) -> bool:
+    return _norm(_errors(x, true)) > share * _size(true)
+
+
+def _gradient_jaxpr(call: TracedCall, by: list[int], of: list[int]) -> ClosedJaxpr | None:
+    """From the inputs and cotangents to the gradient and the results, if there is a reverse mode."""
+
+    def gradient(*xs: Any) -> list[Any]:
+        args, cotangents = xs[: len(call.arrays)], list(xs[len(call.arrays) :])
+
+        def results(*differentiated: Any) -> list[Any]:
+            return picked(as_function(call.jaxpr)(*merged(args, by, differentiated)), of)
+
+        ys, pull_back = jax.vjp(results, *picked(args, by))
+        return [*pull_back(cotangents), *ys]
+
+    try:
+        return traced(gradient, [*call.jaxpr.in_avals, *picked(call.jaxpr.out_avals, of)])
+    except (NotImplementedError, ValueError):  # as for a `while_loop` or a callback
+        return None
+
+
+class _Gradient:
+    """The compiled gradient of a weighted sum of the results, in both precisions."""
+
+    def __init__(self, call: TracedCall, closed: ClosedJaxpr, by: list[int], of: list[int]) -> None:
+        self.call, self.by, self.x64 = call, by, jax.config.jax_enable_x64
+        self.jaxpr, consts = hoisted(closed, *closed.in_avals)
+        self.arrays = list(map(one_device.on_host, [*consts, *call.arrays]))
+        self._differentiated = [len(consts) + i for i in by]
+        self._in_own = jax.jit(functools.partial(one_device.results, self.jaxpr))
+        self._in_float64 = compiled_in_float64(self.jaxpr)
+        rng, self.weights = np.random.default_rng(0), Direction()
+        for i, aval in zip(of, picked(call.jaxpr.out_avals, of), strict=True):
+            ones = np.ones(aval.shape)
+            self.weights[i] = (direction(ones, rng) if ones.size > 1 else ones).astype(aval.dtype)
+
+    def _by_position(self, outputs: Sequence[Any]) -> Direction:
+        return dict(zip(self.by, map(upcast, outputs), strict=False))
+
+    def own(self, weights: Direction) -> Direction:
+        """The gradient in the user's dtypes."""
+        with jax.enable_x64(self.x64):
+            outputs = self._in_own([*self.arrays, *weights.values()])
+        return self._by_position(outputs)
+
+    def true(self, weights: Direction, arrays: Sequence[Any] = ()) -> Direction:
+        """The gradient in float64."""
+        inputs = [*(arrays or self.arrays), *weights.values()]
+        return self._by_position(self._in_float64(list(map(upcast, inputs))))
+
+    def spreads(self, true: Direction, epsilon: float) -> dict[int, float]:
+        """How far each array of the gradient moves in float64, if the inputs are rounded anew."""
+        rng = np.random.default_rng(0)
+
+        def moved(i: int, x: Any) -> Any:
+            if not is_inexact(jax.typeof(x)):
+                return x
+            if i not in self._differentiated and np.array_equal(x := upcast(x), np.round(x)):
+                return x  # a mask, labels or positions, which are exact
+            return upcast(x) * (1 + epsilon * rng.uniform(-0.5, 0.5, np.shape(x)))
+
+        draws = [
+            self.true(self.weights, [moved(i, x) for i, x in enumerate(self.arrays)])
+            for _ in range(4)
+        ]
+        return {i: max(_size(draw[i] - true[i]) for draw in draws) for i in true}
+
+
+def _numbers(gradient: _Gradient, i: int) -> Numbers:
+    """A derivative by an entry of input `i` that is far off, if one entry of a result shows it."""
+    call, weights = gradient.call, gradient.weights
+    zeros = {k: np.zeros_like(w) for k, w in weights.items()}
+
+    def both(part: Direction) -> tuple[Any, Any]:
+        return gradient.own(zeros | part)[i], gradient.true(zeros | part)[i]
+
+    own, true = both(weights)
+    by = Entry(i, int(_errors(own, true).argmax()))
+
+    def gap(part: Direction) -> float:
+        x, y = (each.flat[by.position] for each in both(part))
+        return float(np.nan_to_num((x - y).real, nan=1e300, posinf=1e300, neginf=-1e300))
+
+    of = narrowed(weights, gap)
+    x, y = (each.flat[by.position] for each in both(of.alone(weights, 1)))
+    if not _is_far(x, y):
+        return Numbers(sentence=f"That spoils the gradient by `{call.names[i]}`.")
+    unit = 1j if abs((x - y).imag) > abs((x - y).real) else 1
+    x, y = rounded(float((x * unit).real), float((y * unit).real), 0)
+    name = f"`{of.name(weights, call.results)}` by `{by.name({i: true}, call.names, unit)}`"
+    gives = f"autodiff gives {written(x)} in your dtypes, and {written(y)} in float64"
+    return Numbers(x, y, f"For the derivative of {name}, {gives}.")
+
+
+def _report(
+    call: TracedCall, loss: Loss, found: Diagnosis, numbers: Numbers, backward: bool
+) -> Finding:
+    place = loss.operation.place
+    name, source = place.eqn.primitive.name, source_of(place, call.caller)
+    entry = np.zeros(np.shape(loss.errors), bool)
+    entry[found.index] = True
+    operands = [Blamed(x, Blame()) for x in as_stored(place.eqn, loss.operation.operands)]
+    event = blame.event(place, name, loss.result.array, entry, operands)
+    cause, cure = explain(loss, found, source)
+    where = source.filename, source.line, name, backward, source.iterations
+    cause = f"{cause} {numbers.sentence}"
+    return Finding(*where, event.operands, event.index, cause, cure, *numbers[:2])
+
+
+def _search(gradient: _Gradient) -> Finding | None:
+    own, true = gradient.own(gradient.weights), gradient.true(gradient.weights)
+    errors = {i: _norm(_errors(own[i], true[i])) for i in true if _is_far(own[i], true[i])}
+    spreads = functools.cache(functools.partial(gradient.spreads, true))
+
+    def is_noise(i: int, epsilon: float) -> bool:
+        """A gradient that is 0, as at a minimum, has no digits that any formula could keep."""
+        at_stake = min(errors[i], _size(true[i]))
+        return errors[i] < np.inf and at_stake <= _MARGIN * spreads(epsilon)[i]
+
+    # The coarsest dtype only orders the suspects, since the loss may lie before it is used.
+    suspects = [i for i in errors if not is_noise(i, float(_SINGLE.eps))]
+    if not suspects:
+        return None
+    coarsest = max(epsilon_of(v.aval) for eqn in equations(gradient.jaxpr) for v in eqn.outvars)
+    suspects.sort(key=lambda i: (is_noise(i, coarsest), i >= gradient.call.first, -errors[i]))
+
+    run, inputs = Roundoff(), [*gradient.arrays, *gradient.weights.values()]
+    outputs = run.run(gradient.jaxpr, [run.constant(x, Place()) for x in inputs], Place())
+
+    @functools.cache
+    def with_losses(count: int) -> Direction:
+        return dict(zip(gradient.by, run.with_losses(count, outputs), strict=False))
+
+    def culprit(i: int) -> Loss | None:
+        """The first loss with which half of the error is there."""
+        if not _is_far(spoiled := with_losses(len(run.losses))[i], exact := with_losses(0)[i]):
+            return None
+        half = min(errors[i], _norm(_errors(spoiled, exact)), _size(exact)) / 2
+        count = bisect.bisect(
+            range(len(run.losses)), half, key=lambda n: _norm(_errors(with_losses(n)[i], exact))
+        )
+        return run.losses[count - 1]
+
+    largest = max(map(_size, true.values()))
+    for i in suspects[:_EXAMINED]:
+        if (loss := culprit(i)) is None:
+            continue
+        found, epsilon = diagnose(loss), loss.result.epsilon
+        # Where terms cancel by design, as for a scale before a norm, their rounding is left over.
+        is_left_over = errors[i] <= _MARGIN * epsilon * largest
+        if is_noise(i, epsilon) or (is_left_over and found.kind == Kind.CANCELLATION):
+            continue
+        backward = not run.reaches(loss.result, outputs[len(gradient.by) :])
+        return _report(gradient.call, loss, found, _numbers(gradient, i), backward)
+    return None
+
+
+def search(call: TracedCall, first: list[int], others: list[int]) -> Finding | None:
+    """Examines the gradient by all these inputs, or else by those of the first argument."""
+    results = call.jaxpr.out_avals[: call.returned]
+    of = [i for i, aval in enumerate(results) if is_inexact(aval) and aval.size]
+    for by in filter(None, (first + others, first) if of else ()):
+        if closed := _gradient_jaxpr(call, by, of):
+            gradient = _Gradient(call, closed, by, of)
+            with one_device.cpu_with_float64(), np.errstate(all="ignore"), until_a_check_refuses():
+                return _search(gradient)
+            break
+    return None
