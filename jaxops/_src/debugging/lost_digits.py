@@ -21,11 +21,10 @@ from jaxops._src.debugging.finding import Finding, rounded, written
 from jaxops._src.debugging.interpreter import until_a_check_refuses
 from jaxops._src.debugging.nearby import Direction, direction
 from jaxops._src.debugging.places import Place, source_of
-from jaxops._src.debugging.roundoff import Loss, Roundoff, as_stored, epsilon_of
-from jaxops._src.debugging.roundoff_causes import Diagnosis, Kind, diagnose, explain
+from jaxops._src.debugging.roundoff import Loss, Roundoff, as_stored, rounding
+from jaxops._src.debugging.roundoff_causes import diagnose, explain
 from jaxops._src.debugging.trails import Blame, Blamed
 from jaxops._src.jaxprs import one_device
-from jaxops._src.jaxprs.control_flow import equations
 from jaxops._src.jaxprs.precision import compiled_in_float64, upcast
 from jaxops._src.jaxprs.rewriting import (
     ClosedJaxpr,
@@ -40,8 +39,8 @@ from jaxops._src.jaxprs.rewriting import (
 _FAR = 0.1
 #: An error counts only if it is so many times larger than what a rounding explains.
 _MARGIN = 4
-#: So many of the arrays that are far off are examined, since each takes a bisection.
-_EXAMINED = 4
+#: One random rounding may happen to leave a scalar where it is.
+_DRAWS = 4
 _SINGLE = np.finfo(np.float32)
 
 
@@ -59,8 +58,8 @@ def _size(true: Any) -> float:
     return _norm(np.where(np.isfinite(true), true, 0))
 
 
-def _is_far(x: Any, true: Any, share: float = _FAR) -> bool:
-    return _norm(_errors(x, true)) > share * _size(true)
+def _is_far(x: Any, true: Any) -> bool:
+    return _norm(_errors(x, true)) > _FAR * _size(true)
 
 
 def _gradient_jaxpr(call: TracedCall, by: list[int], of: list[int]) -> ClosedJaxpr | None:
@@ -117,13 +116,14 @@ class _Gradient:
         def moved(i: int, x: Any) -> Any:
             if not is_inexact(jax.typeof(x)):
                 return x
-            if i not in self._differentiated and np.array_equal(x := upcast(x), np.round(x)):
+            x = upcast(x)
+            if i not in self._differentiated and np.array_equal(x, np.round(x)):
                 return x  # a mask, labels or positions, which are exact
-            return upcast(x) * (1 + epsilon * rng.uniform(-0.5, 0.5, np.shape(x)))
+            return x + rounding(x, epsilon, rng)
 
         draws = [
             self.true(self.weights, [moved(i, x) for i, x in enumerate(self.arrays)])
-            for _ in range(4)
+            for _ in range(_DRAWS)
         ]
         return {i: max(_size(draw[i] - true[i]) for draw in draws) for i in true}
 
@@ -154,10 +154,8 @@ def _numbers(gradient: _Gradient, i: int) -> Numbers:
     return Numbers(x, y, f"For the derivative of {name}, {gives}.")
 
 
-def _report(
-    call: TracedCall, loss: Loss, found: Diagnosis, numbers: Numbers, backward: bool
-) -> Finding:
-    place = loss.operation.place
+def _report(call: TracedCall, loss: Loss, numbers: Numbers, backward: bool) -> Finding:
+    place, found = loss.operation.place, diagnose(loss)
     name, source = place.eqn.primitive.name, source_of(place, call.caller)
     entry = np.zeros(np.shape(loss.errors), bool)
     entry[found.index] = True
@@ -169,51 +167,70 @@ def _report(
     return Finding(*where, event.operands, event.index, cause, cure, *numbers[:2])
 
 
+class _Attribution:
+    """What the losses and the roundings of a recorded run do to each array of the gradient."""
+
+    def __init__(self, gradient: _Gradient) -> None:
+        self._by, self._run = gradient.by, Roundoff()
+        arrays = [*gradient.arrays, *gradient.weights.values()]
+        inputs = [self._run.constant(x, Place()) for x in arrays]
+        outputs = self._run.run(gradient.jaxpr, inputs, Place())
+        self._gradient, self._results = outputs[: len(self._by)], outputs[len(self._by) :]
+        self._cotangents = self._run.computed_from(inputs[len(gradient.arrays) :])
+        self._errors = functools.cache(self._errors_with_losses)
+
+    def _norms(self, found: Sequence[Any]) -> dict[int, float]:
+        triples = zip(self._by, found, self._gradient, strict=True)
+        return {i: _norm(_errors(x, true.array)) for i, x, true in triples}
+
+    def _errors_with_losses(self, count: int) -> dict[int, float]:
+        return self._norms(self._run.with_losses(count, self._gradient))
+
+    @functools.cached_property
+    def spreads(self) -> dict[int, float]:
+        """How far each array moves if the cotangents are rounded anew, as any backward pass must."""
+        noisy = functools.partial(self._run.with_noise, self._cotangents, self._gradient)
+        draws = [self._norms(noisy(np.random.default_rng(seed))) for seed in range(_DRAWS)]
+        return {i: max(draw[i] for draw in draws) for i in self._by}
+
+    def culprit(self, i: int, size: float) -> Loss | None:
+        """The first loss with which half of the error is there, if the losses put it far off."""
+        counts = range(len(self._run.losses) + 1)
+        if (error := self._errors(counts[-1])[i]) <= _FAR * size:
+            return None
+        half = min(error, size) / 2
+        return self._run.losses[bisect.bisect(counts, half, key=lambda n: self._errors(n)[i]) - 1]
+
+    def is_backward(self, loss: Loss) -> bool:
+        """Whether the loss spoils no value. What a checkpoint recomputes was a value before."""
+        place = loss.operation.place
+        if place.transposed:
+            return place.backward
+        return self._run.computed_from([loss.result]).isdisjoint(self._results)
+
+
 def _search(gradient: _Gradient) -> Finding | None:
     own, true = gradient.own(gradient.weights), gradient.true(gradient.weights)
     errors = {i: _norm(_errors(own[i], true[i])) for i in true if _is_far(own[i], true[i])}
     spreads = functools.cache(functools.partial(gradient.spreads, true))
 
-    def is_noise(i: int, epsilon: float) -> bool:
-        """A gradient that is 0, as at a minimum, has no digits that any formula could keep."""
-        at_stake = min(errors[i], _size(true[i]))
-        return errors[i] < np.inf and at_stake <= _MARGIN * spreads(epsilon)[i]
+    def is_noise(i: int, spread: float) -> bool:
+        """Whether roundings that no formula avoids explain the error, or drown the gradient.
 
-    # The coarsest dtype only orders the suspects, since the loss may lie before it is used.
-    suspects = [i for i in errors if not is_noise(i, float(_SINGLE.eps))]
+        That is so at a minimum, and where terms cancel by design, as for a scale before a norm.
+        """
+        return errors[i] < np.inf and min(errors[i], _size(true[i])) <= _MARGIN * spread
+
+    # This spares the search where a gradient is 0 for all inputs, as that of a key bias is.
+    suspects = [i for i in errors if not is_noise(i, spreads(float(_SINGLE.eps))[i])]
     if not suspects:
         return None
-    coarsest = max(epsilon_of(v.aval) for eqn in equations(gradient.jaxpr) for v in eqn.outvars)
-    suspects.sort(key=lambda i: (is_noise(i, coarsest), i >= gradient.call.first, -errors[i]))
-
-    run, inputs = Roundoff(), [*gradient.arrays, *gradient.weights.values()]
-    outputs = run.run(gradient.jaxpr, [run.constant(x, Place()) for x in inputs], Place())
-
-    @functools.cache
-    def with_losses(count: int) -> Direction:
-        return dict(zip(gradient.by, run.with_losses(count, outputs), strict=False))
-
-    def culprit(i: int) -> Loss | None:
-        """The first loss with which half of the error is there."""
-        if not _is_far(spoiled := with_losses(len(run.losses))[i], exact := with_losses(0)[i]):
-            return None
-        half = min(errors[i], _norm(_errors(spoiled, exact)), _size(exact)) / 2
-        count = bisect.bisect(
-            range(len(run.losses)), half, key=lambda n: _norm(_errors(with_losses(n)[i], exact))
-        )
-        return run.losses[count - 1]
-
-    largest = max(map(_size, true.values()))
-    for i in suspects[:_EXAMINED]:
-        if (loss := culprit(i)) is None:
-            continue
-        found, epsilon = diagnose(loss), loss.result.epsilon
-        # Where terms cancel by design, as for a scale before a norm, their rounding is left over.
-        is_left_over = errors[i] <= _MARGIN * epsilon * largest
-        if is_noise(i, epsilon) or (is_left_over and found.kind == Kind.CANCELLATION):
-            continue
-        backward = not run.reaches(loss.result, outputs[len(gradient.by) :])
-        return _report(gradient.call, loss, found, _numbers(gradient, i), backward)
+    attribution = _Attribution(gradient)
+    suspects = [i for i in suspects if not is_noise(i, attribution.spreads[i])]
+    for i in sorted(suspects, key=lambda i: (i >= gradient.call.first, -errors[i])):
+        loss = attribution.culprit(i, _size(true[i]))
+        if loss and not is_noise(i, spreads(loss.result.coarsest)[i]):
+            return _report(gradient.call, loss, _numbers(gradient, i), attribution.is_backward(loss))
     return None
 
 

@@ -8,7 +8,7 @@ Comparisons, indices and branches are always those of float64. A rounding that t
 in a `relu` or a router, changes the gradient but loses no digits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,6 +44,8 @@ class Twin:
     kept: Any
     """Its value in the user's dtype, upcast, and with the lost entries set right."""
     epsilon: float = 0.0
+    """That of the dtype to which an equation rounded it."""
+    coarsest: float = 0.0
     """That of the coarsest dtype from which it was computed."""
     is_square: bool = False
 
@@ -82,12 +84,20 @@ def epsilon_of(aval: Any) -> float:
     return float(jnp.finfo(aval.dtype).eps) if is_inexact(aval) else 0.0
 
 
+def rounding(x: Any, epsilon: float, rng: np.random.Generator) -> Any:
+    """Random errors, as large as those of rounding `x`."""
+    return np.where(np.isfinite(x), x, 0) * epsilon * rng.uniform(-0.5, 0.5, np.shape(x))
+
+
 def as_stored(eqn: JaxprEqn, operands: Sequence[Twin]) -> list[Any]:
     """The operands in the dtypes of the equation, which may be unable to hold them."""
-    tiny = np.finfo(np.float32).tiny  # XLA takes smaller numbers as 0, and NumPy does not
 
     def stored(x: Any, aval: ShapedArray) -> Any:
-        return np.where(np.abs(x) < tiny, 0 * x, x).astype(aval.dtype) if is_inexact(aval) else x
+        if not is_inexact(aval):
+            return x
+        # XLA takes the subnormal numbers of float32 and wider as 0, and NumPy does not.
+        tiny = min(float(jnp.finfo(aval.dtype).tiny), float(np.finfo(np.float32).tiny))
+        return np.where(np.abs(x) < tiny, 0 * x, x).astype(aval.dtype)
 
     return [stored(x.kept, array_type(v)) for x, v in zip(operands, eqn.invars, strict=True)]
 
@@ -103,7 +113,7 @@ class Roundoff(EagerInterpreter[Twin]):
     def constant(self, x: Any, place: Place) -> Twin:
         """A constant or an input is exact."""
         exact = upcast(x)
-        return Twin(exact, exact, epsilon_of(jax.typeof(x)))
+        return Twin(exact, exact, coarsest=epsilon_of(jax.typeof(x)))
 
     def primitive(self, eqn: JaxprEqn, inputs: list[Twin], place: Place) -> list[Twin]:
         """Runs an equation in both precisions, and records what it loses."""
@@ -131,7 +141,8 @@ class Roundoff(EagerInterpreter[Twin]):
             y = results[i]
             off = is_off(own[i], y.array)
             y.kept = np.where(off | ~np.isfinite(y.array), y.array, own[i])
-            y.epsilon = max([epsilon_of(eqn.outvars[i].aval), *(x.epsilon for x in inputs)])
+            y.epsilon = epsilon_of(eqn.outvars[i].aval)
+            y.coarsest = max([y.epsilon, *(x.coarsest for x in inputs)])
             y.is_square = name in ("square", "integer_pow") or (
                 name == "mul" and inputs[0] is inputs[1]
             )
@@ -142,8 +153,8 @@ class Roundoff(EagerInterpreter[Twin]):
     def _moved(self, fun: _OnList, inputs: Sequence[Twin], place: Place) -> list[Twin]:
         """The results of a function that only moves entries, and so loses nothing."""
         pairs = zip(fun([x.array for x in inputs]), fun([x.kept for x in inputs]), strict=True)
-        epsilon = max(x.epsilon for x in inputs)
-        results = [Twin(array, kept, epsilon) for array, kept in pairs]
+        coarsest = max(x.coarsest for x in inputs)
+        results = [Twin(array, kept, coarsest=coarsest) for array, kept in pairs]
         self.operations.append(Operation(place, inputs, results, fun))
         return results
 
@@ -166,21 +177,31 @@ class Roundoff(EagerInterpreter[Twin]):
         choose = partial(jnp.where, flags)
         return self._moved(lambda xs: [one_device.on_host(choose(*xs))], [new, old], place)[0]
 
-    def with_losses(self, count: int, outputs: Sequence[Twin]) -> list[Any]:
-        """What the outputs would be in float64, if only the first so many losses happened."""
-        errors = {loss.result: loss.errors for loss in self.losses[:count]}
+    def computed_from(self, sources: Iterable[Twin]) -> set[Twin]:
+        """These arrays, and all that depend on them."""
+        reached = set(sources)
+        for operation in self.operations:
+            if not reached.isdisjoint(operation.operands):
+                reached.update(operation.results)
+        return reached
+
+    def _with_errors(self, errors: dict[Twin, Any], outputs: Sequence[Twin]) -> list[Any]:
+        """The outputs in float64, if these errors are added to some arrays on the way."""
         changed: dict[Twin, Any] = {}
         for _, operands, results, in_float64 in self.operations:
             if any(x in changed for x in operands):
                 found = in_float64([changed.get(x, x.array) for x in operands])
-                changed |= {y: new for y, new in zip(results, found, strict=True) if y.epsilon}
+                changed |= {y: new for y, new in zip(results, found, strict=True) if y.coarsest}
             changed |= {y: changed.get(y, y.array) + errors[y] for y in results if y in errors}
         return [changed.get(y, y.array) for y in outputs]
 
-    def reaches(self, x: Twin, outputs: Sequence[Twin]) -> bool:
-        """Whether any of the outputs is computed from `x`."""
-        reached = {x}
-        for operation in self.operations:
-            if not reached.isdisjoint(operation.operands):
-                reached.update(operation.results)
-        return not reached.isdisjoint(outputs)
+    def with_losses(self, count: int, outputs: Sequence[Twin]) -> list[Any]:
+        """The outputs, if only the first so many losses happen."""
+        return self._with_errors({x.result: x.errors for x in self.losses[:count]}, outputs)
+
+    def with_noise(
+        self, noisy: set[Twin], outputs: Sequence[Twin], rng: np.random.Generator
+    ) -> list[Any]:
+        """The outputs, if only these arrays are rounded, at random and without a limit of range."""
+        results = (y for x in self.operations for y in x.results if y in noisy and y.epsilon)
+        return self._with_errors({y: rounding(y.array, y.epsilon, rng) for y in results}, outputs)

@@ -1,5 +1,6 @@
 """Says how an equation loses its digits, and which op or dtype keeps them."""
 
+import itertools
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -30,10 +31,6 @@ class Kind(Enum):
 
 
 _NORM = "`jaxops.l2_norm` and `jaxops.normalize` rescale their squares."
-_SOFTMAX = (
-    "`jaxops.softmax`, `jaxops.log_softmax` and `jaxops.softmax_cross_entropy` compute in float32 "
-    "at least."
-)
 #: The ops that keep the digits, by a function that the line called. The first match counts.
 KEEPING = {
     Kind.OVERFLOW: OVERFLOWS | {"norm": _NORM},
@@ -49,9 +46,6 @@ KEEPING = {
         "expm1": "`jnp.exp(x) - 1` keeps the derivative far below 0, and so does `jaxops.elu`.",
         "tanh": "`jaxops.tanh` keeps the derivative in its tails.",
         "logistic": "`jaxops.sigmoid` keeps the derivative in its tails.",
-        "softmax": _SOFTMAX,
-        "log_softmax": _SOFTMAX,
-        "logsumexp": _SOFTMAX,
         "squares": "Subtract before you square: for a variance, as `jnp.var`, `jaxops.std` and "
         "`jaxops.layer_norm` do, and for distances as `jaxops.squared_distance` does.",
     },
@@ -98,7 +92,8 @@ def diagnose(loss: Loss) -> Diagnosis:
 
     def found(kind: Kind, terms: float = 0.0) -> Diagnosis:
         # An operand may have been rounded in a coarser dtype, and upcast since.
-        coarser = (x for x in (jnp.bfloat16, jnp.float16) if jnp.finfo(x).eps == loss.result.epsilon)
+        halves = (jnp.bfloat16, jnp.float16)
+        coarser = (x for x in halves if float(jnp.finfo(x).eps) == loss.result.coarsest)
         is_earlier = abs(own - true) > 64 * float(limits.eps) * terms > 0
         at_fault = np.dtype(next(coarser, dtype)) if is_earlier else dtype
         return Diagnosis(kind, index, at_fault, true, own, terms)
@@ -117,7 +112,7 @@ def diagnose(loss: Loss) -> Diagnosis:
         return found(Kind.LONG_SUM)
     if is_sum:
         return found(Kind.CANCELLATION, abs(entry(np.abs)) / 2)
-    return found(Kind.MAGNIFIED)
+    return found(Kind.CANCELLATION, 1) if name == "one_minus_square" else found(Kind.MAGNIFIED)
 
 
 def _wider(found: Diagnosis) -> str:
@@ -128,10 +123,10 @@ def _wider(found: Diagnosis) -> str:
     fits = single.tiny < abs(found.true) < single.max
     is_enough = fits and abs(found.true) > 100 * single.eps * found.terms
     is_half = jnp.finfo(found.dtype).bits < 32
-    dtype = "float32" if is_half and is_enough else "float64, under `jax_enable_x64`"
+    dtype = "float32" if is_half and is_enough else "float64 (`jax_enable_x64`)"
     if found.kind == Kind.LONG_SUM:
-        return f"Keep the sum in {dtype}. If it is a gradient, upcast the array before it is used."
-    return f"Compute this line and its operands in {dtype}."
+        return f"A sum in {dtype} keeps the digits. For a gradient, upcast the array before its use."
+    return f"With its operands computed in {dtype}, this line keeps more digits."
 
 
 def explain(loss: Loss, found: Diagnosis, source: Source) -> Words:
@@ -144,6 +139,4 @@ def explain(loss: Loss, found: Diagnosis, source: Source) -> Words:
     if name == "sub" and any(x.is_square for x in loss.operation.operands):
         called.add("squares")
     ops = (cure for key, cure in KEEPING[found.kind].items() if key in called and not source.op)
-    if op := next(ops, None):
-        return cause, f"{op} Otherwise: {_wider(found)}"
-    return cause, _wider(found)
+    return cause, " ".join([*itertools.islice(ops, 1), _wider(found)])
