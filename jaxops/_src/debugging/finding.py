@@ -31,7 +31,7 @@ class Finding:
     autodiff: float | None = None
     """From `find_wrong_gradient`, a derivative as autodiff gives it. The cause says which one."""
     differences: float | None = None
-    """The same derivative from differences, or just beyond a threshold; `None` if it has none."""
+    """The same derivative from differences, beyond a threshold or in float64; or else `None`."""
 
     @property
     def iteration(self) -> int | None:

@@ -21,7 +21,7 @@ from jaxops._src.debugging.finding import Finding, rounded, written
 from jaxops._src.debugging.interpreter import until_a_check_refuses
 from jaxops._src.debugging.nearby import Direction, direction
 from jaxops._src.debugging.places import Place, source_of
-from jaxops._src.debugging.roundoff import Loss, Roundoff, as_stored, rounding
+from jaxops._src.debugging.roundoff import Loss, Roundoff, as_stored, precisely, rounding
 from jaxops._src.debugging.roundoff_causes import diagnose, explain
 from jaxops._src.debugging.trails import Blame, Blamed
 from jaxops._src.jaxprs import one_device
@@ -63,7 +63,7 @@ def _is_far(x: Any, true: Any) -> bool:
 
 
 def _gradient_jaxpr(call: TracedCall, by: list[int], of: list[int]) -> ClosedJaxpr | None:
-    """From the inputs and cotangents to the gradient and the results, if there is a reverse mode."""
+    """From inputs and cotangents to the gradient and the results, if there is a reverse mode."""
 
     def gradient(*xs: Any) -> list[Any]:
         args, cotangents = xs[: len(call.arrays)], list(xs[len(call.arrays) :])
@@ -83,17 +83,13 @@ def _gradient_jaxpr(call: TracedCall, by: list[int], of: list[int]) -> ClosedJax
 class _Gradient:
     """The compiled gradient of a weighted sum of the results, in both precisions."""
 
-    def __init__(self, call: TracedCall, closed: ClosedJaxpr, by: list[int], of: list[int]) -> None:
+    def __init__(self, call: TracedCall, closed: ClosedJaxpr, by: list[int]) -> None:
         self.call, self.by, self.x64 = call, by, jax.config.jax_enable_x64
         self.jaxpr, consts = hoisted(closed, *closed.in_avals)
         self.arrays = list(map(one_device.on_host, [*consts, *call.arrays]))
         self._differentiated = [len(consts) + i for i in by]
         self._in_own = jax.jit(functools.partial(one_device.results, self.jaxpr))
-        self._in_float64 = compiled_in_float64(self.jaxpr)
-        rng, self.weights = np.random.default_rng(0), Direction()
-        for i, aval in zip(of, picked(call.jaxpr.out_avals, of), strict=True):
-            ones = np.ones(aval.shape)
-            self.weights[i] = (direction(ones, rng) if ones.size > 1 else ones).astype(aval.dtype)
+        self._in_float64 = compiled_in_float64(self.jaxpr, precisely)
 
     def _by_position(self, outputs: Sequence[Any]) -> Direction:
         return dict(zip(self.by, map(upcast, outputs), strict=False))
@@ -109,7 +105,7 @@ class _Gradient:
         inputs = [*(arrays or self.arrays), *weights.values()]
         return self._by_position(self._in_float64(list(map(upcast, inputs))))
 
-    def spreads(self, true: Direction, epsilon: float) -> dict[int, float]:
+    def spreads(self, weights: Direction, true: Direction, epsilon: float) -> dict[int, float]:
         """How far each array of the gradient moves in float64, if the inputs are rounded anew."""
         rng = np.random.default_rng(0)
 
@@ -122,16 +118,15 @@ class _Gradient:
             return x + rounding(x, epsilon, rng)
 
         draws = [
-            self.true(self.weights, [moved(i, x) for i, x in enumerate(self.arrays)])
+            self.true(weights, [moved(i, x) for i, x in enumerate(self.arrays)])
             for _ in range(_DRAWS)
         ]
         return {i: max(_size(draw[i] - true[i]) for draw in draws) for i in true}
 
 
-def _numbers(gradient: _Gradient, i: int) -> Numbers:
+def _numbers(gradient: _Gradient, weights: Direction, i: int) -> Numbers:
     """A derivative by an entry of input `i` that is far off, if one entry of a result shows it."""
-    call, weights = gradient.call, gradient.weights
-    zeros = {k: np.zeros_like(w) for k, w in weights.items()}
+    call, zeros = gradient.call, {k: np.zeros_like(w) for k, w in weights.items()}
 
     def both(part: Direction) -> tuple[Any, Any]:
         return gradient.own(zeros | part)[i], gradient.true(zeros | part)[i]
@@ -158,7 +153,7 @@ def _report(call: TracedCall, loss: Loss, numbers: Numbers, backward: bool) -> F
     place, found = loss.operation.place, diagnose(loss)
     name, source = place.eqn.primitive.name, source_of(place, call.caller)
     entry = np.zeros(np.shape(loss.errors), bool)
-    entry[found.index] = True
+    entry[found.entry] = True
     operands = [Blamed(x, Blame()) for x in as_stored(place.eqn, loss.operation.operands)]
     event = blame.event(place, name, loss.result.array, entry, operands)
     cause, cure = explain(loss, found, source)
@@ -170,9 +165,9 @@ def _report(call: TracedCall, loss: Loss, numbers: Numbers, backward: bool) -> F
 class _Attribution:
     """What the losses and the roundings of a recorded run do to each array of the gradient."""
 
-    def __init__(self, gradient: _Gradient) -> None:
+    def __init__(self, gradient: _Gradient, weights: Direction) -> None:
         self._by, self._run = gradient.by, Roundoff()
-        arrays = [*gradient.arrays, *gradient.weights.values()]
+        arrays = [*gradient.arrays, *weights.values()]
         inputs = [self._run.constant(x, Place()) for x in arrays]
         outputs = self._run.run(gradient.jaxpr, inputs, Place())
         self._gradient, self._results = outputs[: len(self._by)], outputs[len(self._by) :]
@@ -188,7 +183,7 @@ class _Attribution:
 
     @functools.cached_property
     def spreads(self) -> dict[int, float]:
-        """How far each array moves if the cotangents are rounded anew, as any backward pass must."""
+        """How far each array moves if the cotangents are rounded, as in any backward pass."""
         noisy = functools.partial(self._run.with_noise, self._cotangents, self._gradient)
         draws = [self._norms(noisy(np.random.default_rng(seed))) for seed in range(_DRAWS)]
         return {i: max(draw[i] for draw in draws) for i in self._by}
@@ -209,10 +204,10 @@ class _Attribution:
         return self._run.computed_from([loss.result]).isdisjoint(self._results)
 
 
-def _search(gradient: _Gradient) -> Finding | None:
-    own, true = gradient.own(gradient.weights), gradient.true(gradient.weights)
+def _search(gradient: _Gradient, weights: Direction) -> Finding | None:
+    own, true = gradient.own(weights), gradient.true(weights)
     errors = {i: _norm(_errors(own[i], true[i])) for i in true if _is_far(own[i], true[i])}
-    spreads = functools.cache(functools.partial(gradient.spreads, true))
+    spreads = functools.cache(functools.partial(gradient.spreads, weights, true))
 
     def is_noise(i: int, spread: float) -> bool:
         """Whether roundings that no formula avoids explain the error, or drown the gradient.
@@ -225,23 +220,34 @@ def _search(gradient: _Gradient) -> Finding | None:
     suspects = [i for i in errors if not is_noise(i, spreads(float(_SINGLE.eps))[i])]
     if not suspects:
         return None
-    attribution = _Attribution(gradient)
+    attribution = _Attribution(gradient, weights)
     suspects = [i for i in suspects if not is_noise(i, attribution.spreads[i])]
     for i in sorted(suspects, key=lambda i: (i >= gradient.call.first, -errors[i])):
         loss = attribution.culprit(i, _size(true[i]))
         if loss and not is_noise(i, spreads(loss.result.coarsest)[i]):
-            return _report(gradient.call, loss, _numbers(gradient, i), attribution.is_backward(loss))
+            numbers = _numbers(gradient, weights, i)
+            return _report(gradient.call, loss, numbers, attribution.is_backward(loss))
     return None
+
+
+def _weightings(types: dict[int, Any]) -> list[Direction]:
+    """Cotangents for the first result alone, which auxiliary ones could drown, and then for all."""
+    rng, every = np.random.default_rng(0), Direction()
+    for i, aval in types.items():
+        ones = np.ones(aval.shape)
+        every[i] = (direction(ones, rng) if ones.size > 1 else ones).astype(aval.dtype)
+    alone = {i: w if i == min(every) else np.zeros_like(w) for i, w in every.items()}
+    return [alone, every] if len(every) > 1 else [every]
 
 
 def search(call: TracedCall, first: list[int], others: list[int]) -> Finding | None:
     """Examines the gradient by all these inputs, or else by those of the first argument."""
-    results = call.jaxpr.out_avals[: call.returned]
-    of = [i for i, aval in enumerate(results) if is_inexact(aval) and aval.size]
-    for by in filter(None, (first + others, first) if of else ()):
-        if closed := _gradient_jaxpr(call, by, of):
-            gradient = _Gradient(call, closed, by, of)
+    results = enumerate(call.jaxpr.out_avals[: call.returned])
+    types = {i: aval for i, aval in results if is_inexact(aval) and aval.size}
+    for by in filter(None, (first + others, first) if types else ()):
+        if closed := _gradient_jaxpr(call, by, list(types)):
+            search_with = functools.partial(_search, _Gradient(call, closed, by))
             with one_device.cpu_with_float64(), np.errstate(all="ignore"), until_a_check_refuses():
-                return _search(gradient)
+                return next(filter(None, map(search_with, _weightings(types))), None)
             break
     return None

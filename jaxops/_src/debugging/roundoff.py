@@ -24,13 +24,13 @@ from jaxops._src.debugging.interpreter import EagerInterpreter
 from jaxops._src.debugging.places import Place
 from jaxops._src.jaxprs import one_device
 from jaxops._src.jaxprs.precision import evaluate_in_float64, upcast
-from jaxops._src.jaxprs.primitives import ZERO_DERIVATIVE
+from jaxops._src.jaxprs.primitives import LINEAR, ZERO_DERIVATIVE
 from jaxops._src.jaxprs.rewriting import array_type
 
 #: An entry that is off by a larger share is lost. That is eight roundings of bfloat16.
 _LOST = 1 / 32
-#: These primitives decide as a comparison does, although their results are floats.
-_DECIDING = ZERO_DERIVATIVE - {"stop_gradient"}
+#: These primitives decide as a comparison does, although they give floats.
+_DECIDING = ZERO_DERIVATIVE - {"stop_gradient"} | {"random_gamma"}
 
 _OnList = Callable[[list[Any]], list[Any]]
 
@@ -47,7 +47,8 @@ class Twin:
     """That of the dtype to which an equation rounded it."""
     coarsest: float = 0.0
     """That of the coarsest dtype from which it was computed."""
-    is_square: bool = False
+    has_squares: bool = False
+    """Whether it is a square, or a sum with squares in it."""
 
 
 class Operation(NamedTuple):
@@ -89,6 +90,15 @@ def rounding(x: Any, epsilon: float, rng: np.random.Generator) -> Any:
     return np.where(np.isfinite(x), x, 0) * epsilon * rng.uniform(-0.5, 0.5, np.shape(x))
 
 
+def precisely(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """The results of an equation in float64, except that a gamma draw stays the same sample."""
+    if eqn.primitive.name != "random_gamma":
+        return evaluate_in_float64(eqn, operands, precisely)
+    key, shape = operands
+    shape = jnp.asarray(shape, array_type(eqn.invars[1]).dtype)
+    return list(map(upcast, one_device.step(eqn, [key, shape])))
+
+
 def as_stored(eqn: JaxprEqn, operands: Sequence[Twin]) -> list[Any]:
     """The operands in the dtypes of the equation, which may be unable to hold them."""
 
@@ -100,6 +110,15 @@ def as_stored(eqn: JaxprEqn, operands: Sequence[Twin]) -> list[Any]:
         return np.where(np.abs(x) < tiny, 0 * x, x).astype(aval.dtype)
 
     return [stored(x.kept, array_type(v)) for x, v in zip(operands, eqn.invars, strict=True)]
+
+
+def _has_squares(eqn: JaxprEqn, operands: Sequence[Twin]) -> bool:
+    name = eqn.primitive.name
+    if name in LINEAR:
+        return any(x.has_squares for x in operands)
+    if name == "integer_pow":
+        return bool(eqn.params["y"] == 2)
+    return name == "square" or (name == "mul" and operands[0] is operands[1])
 
 
 class Roundoff(EagerInterpreter[Twin]):
@@ -120,7 +139,7 @@ class Roundoff(EagerInterpreter[Twin]):
         name = eqn.primitive.name
 
         def in_float64(xs: list[Any]) -> list[Any]:
-            return list(map(one_device.on_host, evaluate_in_float64(eqn, xs)))
+            return list(map(one_device.on_host, precisely(eqn, xs)))
 
         results = [Twin(y, y) for y in in_float64([x.array for x in inputs])]
         floats = [i for i, v in enumerate(eqn.outvars) if is_inexact(v.aval)]
@@ -143,9 +162,7 @@ class Roundoff(EagerInterpreter[Twin]):
             y.kept = np.where(off | ~np.isfinite(y.array), y.array, own[i])
             y.epsilon = epsilon_of(eqn.outvars[i].aval)
             y.coarsest = max([y.epsilon, *(x.coarsest for x in inputs)])
-            y.is_square = name in ("square", "integer_pow") or (
-                name == "mul" and inputs[0] is inputs[1]
-            )
+            y.has_squares = _has_squares(eqn, inputs)
             if (lost := off & ~inherited[i]).any():
                 self.losses.append(Loss(operation, i, np.where(lost, own[i] - y.array, 0)))
         return results

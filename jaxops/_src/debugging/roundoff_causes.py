@@ -63,7 +63,7 @@ class Diagnosis(NamedTuple):
     """What happened at the worst entry of a loss."""
 
     kind: Kind
-    index: tuple[int, ...]
+    entry: tuple[int, ...]
     dtype: Any
     true: Any
     """The entry in float64."""
@@ -125,18 +125,23 @@ def _wider(found: Diagnosis) -> str:
     is_half = jnp.finfo(found.dtype).bits < 32
     dtype = "float32" if is_half and is_enough else "float64 (`jax_enable_x64`)"
     if found.kind == Kind.LONG_SUM:
-        return f"A sum in {dtype} keeps the digits. For a gradient, upcast the array before its use."
+        return (
+            f"A sum in {dtype} keeps the digits. For a gradient, upcast the array before its use."
+        )
     return f"With its operands computed in {dtype}, this line keeps more digits."
 
 
 def explain(loss: Loss, found: Diagnosis, source: Source) -> Words:
     """The cause and the cure."""
     name = loss.operation.place.eqn.primitive.name
+    if name == "shard_map":
+        cause = f"This `shard_map`, taken as a whole, loses digits in {found.dtype}."
+        return cause, "To find the line, examine the function that it maps."
     terms = f", from terms of about {found.terms:.4g}" if found.terms else ""
     gives = f"{name} gives {found.own + 0:.4g} in place of {found.true:.4g}{terms}"
     cause = f"{found.kind.value} {found.dtype}: {gives.replace('nan', 'NaN')}."
     called = {*source.called, source.function}
-    if name == "sub" and any(x.is_square for x in loss.operation.operands):
+    if name == "sub" and any(x.has_squares for x in loss.operation.operands):
         called.add("squares")
     ops = (cure for key, cure in KEEPING[found.kind].items() if key in called and not source.op)
     return cause, " ".join([*itertools.islice(ops, 1), _wider(found)])

@@ -19,7 +19,16 @@ from jaxops._src.jaxprs import precision
 from jaxops._src.jaxprs.control_flow import has_own_rule
 from jaxops._src.jaxprs.lines import OURS
 from jaxops._src.jaxprs.primitives import MOVES
-from jaxops._src.jaxprs.rewriting import Atom, ClosedJaxpr, evaluate, merged, opened, picked, traced
+from jaxops._src.jaxprs.rewriting import (
+    Atom,
+    ClosedJaxpr,
+    as_written,
+    evaluate,
+    merged,
+    opened,
+    picked,
+    traced,
+)
 
 _OnList = Callable[[list[Any]], list[Any]]
 #: A function, and which of its results are always zero.
@@ -134,7 +143,8 @@ class Tape(EagerInterpreter[TapeArray]):
     ) -> _InFloat64:
         """A custom rule is traced as the user would trace it, and only then runs in float64."""
         if (id(eqn), key) not in self._functions:
-            with jax.enable_x64(self.x64):
+            # JAX caches a rule's jaxpr with the line of its first trace, which later searches name.
+            with jax.enable_x64(self.x64), as_written(eqn):
                 jaxpr = traced(fun, types)
             precise, zeros = partial(precision.in_float64, jaxpr), _constant_zeros(jaxpr)
             self._functions[id(eqn), key] = (
