@@ -82,7 +82,7 @@ def _retrieval_inputs(rng: Rng, size: Size) -> list[Any]:
     return [normals(rng, (count, n, features)) for n in (count // 4, 4 * count)]
 
 
-def _messages(nodes: Any, weights: Any, senders: Any, receivers: Any) -> Any:
+def messages(nodes: Any, weights: Any, senders: Any, receivers: Any) -> Any:
     return jax.ops.segment_sum(jnp.tanh(nodes[senders] @ weights), receivers, len(nodes))
 
 
@@ -137,9 +137,9 @@ AGAINST_A_LOOP = [
         "chunk[graph network]",
         "chunk",
         _graph_inputs,
-        _chunked(_messages, 2**26),
+        _chunked(messages, 2**26),
         _messages_by_hand,
         2,
-        {PLAIN: _messages},
+        {PLAIN: messages},
     ),
 ]

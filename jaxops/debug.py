@@ -68,6 +68,11 @@ def find_wrong_gradient(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> F
     step may be off by 0.1%. The finding gives the derivative of one entry by another, which
     `jax.grad` reproduces.
 
+    If float64 shows no fault, it compares the gradient in your own dtypes with that in float64.
+    Where an array of it is off by 10%, it names the line that loses the digits, says how, and names
+    the op or the dtype that keeps them. `differences` is then the derivative in float64. An error
+    that rounding the inputs or the cotangents explains, as at a minimum, is no finding.
+
     A true kink, such as `abs` at 0, is no finding, and what `stop_gradient` holds stays fixed.
     Where differences cannot decide, as at a jump, it gives a `RuntimeWarning` and returns `None`.
 

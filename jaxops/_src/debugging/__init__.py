@@ -13,4 +13,8 @@ call again under `guard` (`guarded`), and compares the result with the limit at 
 inputs and at nearby points (`tape`, `runs`), and compares autodiff with finite differences for each
 (`mismatches`). It narrows a mismatch down to one entry (`entries`), and also looks beyond
 thresholds that small differences do not pass (`thresholds`, `margins`).
+
+If that finds nothing, `lost_digits` compares the gradient in the user's dtypes with float64. Where
+it is far off, it records what each equation loses (`roundoff`), bisects for the first loss that
+matters, and says how it happened (`roundoff_causes`).
 """
