@@ -18,7 +18,13 @@ import optax
 from tqdm import tqdm
 
 import jaxops
-from jaxops._src.checking.ulp import Floats, as_float64, representable, ulp_error, value_and_slope
+from jaxops._src.checking.ulp import (
+    Floats,
+    as_float64,
+    representable,
+    ulp_error,
+    value_and_derivative,
+)
 
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -243,7 +249,7 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
     floor = np.where((wide > center - reach) & (wide < center + reach), size, 0.0)
     if curve.oscillates:
         floor = (abs(wide) > 1) / np.fmax(abs(wide), 1)
-    found = value_and_slope(fun, x)
+    found = value_and_derivative(fun, x)
     return wide, ulp_error(found[0], value), ulp_error(found[1], slope, floor)
 
 

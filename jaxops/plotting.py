@@ -15,7 +15,7 @@ from jaxops._src.checking.ulp import (
     as_float64,
     representable,
     ulp_error,
-    value_and_slope,
+    value_and_derivative,
 )
 from jaxops._src.core import arguments as check
 from jaxops._src.core.arguments import ArrayLike
@@ -90,7 +90,7 @@ def plot_error(
         op: Any elementwise function of one array that `jax.grad` can differentiate.
         reference: The true function, which is evaluated in float64 on the CPU. If it returns a
             pair, the second array is the true gradient. Otherwise that comes from autodiff, or
-            from central differences for a NumPy function; those can cancel too. Where a slope
+            from central differences for a NumPy function; those can cancel too. Where a derivative
             is too small for them, the plot is shaded, and shows only errors that are certain.
         dtype: The dtype in which `op` and `compare` are evaluated: float32 at most.
         compare: A second function, such as the stock JAX form, drawn dashed.
@@ -128,7 +128,7 @@ def plot_error(
             draw.line(axes, *draw.envelope(axes, positions, known), row, label)
             draw.mark(axes, positions, error, row, label)
         if exact is slope and unsure.any():
-            draw.shade(axes, positions, unsure, "the reference's slope cannot be trusted")
+            draw.shade(axes, positions, unsure, "the reference's derivative cannot be trusted")
         draw.show_errors(axes)
     return draw.with_legend(figure)
 
@@ -204,7 +204,7 @@ def _name(fun: Any, fallback: str) -> str:
 def _evaluate(
     caller: str, op: Any, compare: Any, x: Floats
 ) -> list[tuple[str, tuple[Floats, Floats]]]:
-    """The label, value and slope of `op`, and of `compare` if there is one."""
+    """The label, value and derivative of `op`, and of `compare` if there is one."""
     results: list[tuple[str, tuple[Floats, Floats]]] = []
     for name, fun in {"op": op, **({} if compare is None else {"compare": compare})}.items():
         check.function(caller, name, fun)
@@ -214,12 +214,12 @@ def _evaluate(
             label = _name(fun, name)
             if results and label == results[0][0]:
                 label += " (compare)"
-            results.append((label, value_and_slope(fun, x)))
+            results.append((label, value_and_derivative(fun, x)))
     return results
 
 
 def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
-    """The reference's value and slope in float64, and the absolute noise in that slope."""
+    """The reference's value and derivative in float64, and the latter's absolute noise."""
     check.function("plot_error", "reference", reference)
     eps = float(np.finfo(np.float64).eps)
     with cpu_with_float64(), np.errstate(all="ignore"):
@@ -229,7 +229,7 @@ def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
         if np.shape(found) != x.shape:
             raise ValueError("plot_error: `reference` must return one number for each point of x")
         try:
-            value, slope = value_and_slope(reference, x)
+            value, slope = value_and_derivative(reference, x)
             return value, slope, 4 * eps * np.minimum(np.abs(value), 1)
         except (TypeError, ValueError):  # JAX cannot trace it
             scale = power_of_two(x)

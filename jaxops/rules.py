@@ -31,13 +31,13 @@ def _name(fun: Any) -> str:
 
 
 def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Callable[..., Array]:
-    """An elementwise op, from its value and its slope by each argument.
+    """An elementwise op, from its value and its derivative by each argument.
 
     All the functions take all the arguments, as floats of one dtype, float32 at least. The op
     broadcasts them, rounds its result once, and keeps only its inputs for the backward pass. A zero
-    cotangent gives a zero gradient, even where a slope is not finite. Higher derivatives
-    differentiate the slopes. The op is jitted, so the functions must not close over anything that
-    is traced or changes: make that an argument.
+    cotangent gives a zero gradient, even where a derivative is not finite. Higher derivatives
+    differentiate the derivatives. The op is jitted, so the functions must not close over anything
+    that is traced or changes: make that an argument.
 
     Args:
         value: `(*args) -> y`.
@@ -73,7 +73,7 @@ def elementwise(value: Callable[..., Any], *slopes: Callable[..., Any]) -> Calla
     def op(*args: Any) -> Array:
         if len(args) != len(slopes):
             raise TypeError(
-                f"{name}: `args` must be {len(slopes)}, one for each slope, got {len(args)}"
+                f"{name}: `args` must be {len(slopes)}, one for each derivative, got {len(args)}"
             )
         arrays = [check.real(name, f"args[{i}]", x) for i, x in enumerate(args)]
         for i, x in enumerate(arrays):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import CURVES, DTYPES, SELU_ALPHA, SELU_SCALE, errors, inputs
-from jaxops._src.checking.ulp import ulp_error, value_and_slope
+from jaxops._src.checking.ulp import ulp_error, value_and_derivative
 from tests.helpers import close, equal, inf, nan
 
 for_each_curve = pytest.mark.parametrize("curve", CURVES, ids=lambda curve: curve.name)
@@ -15,9 +15,9 @@ for_each_curve = pytest.mark.parametrize("curve", CURVES, ids=lambda curve: curv
 @pytest.mark.full
 @for_each_curve
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
-def test_value_and_slope_are_within_the_promised_ulp(curve, dtype):
+def test_value_and_derivative_are_within_the_promised_ulp(curve, dtype):
     x, *both = errors(curve, curve.op, dtype)
-    for error, result in zip(both, value_and_slope(curve.op, np.ones(1, dtype)), strict=True):
+    for error, result in zip(both, value_and_derivative(curve.op, np.ones(1, dtype)), strict=True):
         allowed = 8 if result.dtype == np.float32 else 1
         worst = np.argmax(np.where(np.isnan(error), inf, error))
         assert error[worst] <= allowed, f"{error[worst]} ulp at {x[worst]}"
@@ -26,7 +26,7 @@ def test_value_and_slope_are_within_the_promised_ulp(curve, dtype):
 @pytest.mark.full
 @pytest.mark.usefixtures("plain_forms")
 class TestPlainForms:
-    test_ulp = staticmethod(test_value_and_slope_are_within_the_promised_ulp)
+    test_ulp = staticmethod(test_value_and_derivative_are_within_the_promised_ulp)
 
 
 def _definition(name):
@@ -84,7 +84,7 @@ def test_float64_and_the_references_agree_with_mpmath(curve, x64):
         expected = tuple([float(mp.diff(fun, mp.mpf(v), n)) for v in x] for n in (0, 1))
     with np.errstate(all="ignore"):
         close(curve.exact(x), expected, 1e-12, 0)
-    close(value_and_slope(curve.op, x), expected, 1e-13, 0)
+    close(value_and_derivative(curve.op, x), expected, 1e-13, 0)
 
 
 def test_half_precision_is_swept_whole(half):

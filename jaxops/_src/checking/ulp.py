@@ -25,7 +25,7 @@ def as_float64(x: Any) -> Floats:
         return np.asarray(x).astype(np.float64)
 
 
-def value_and_slope(fun: Callable[[Any], Any], x: Floats) -> tuple[Floats, Floats]:
+def value_and_derivative(fun: Callable[[Any], Any], x: Floats) -> tuple[Floats, Floats]:
     """An elementwise function and its reverse-mode derivative, jitted, in the dtype of `x`."""
 
     def both(x: Any) -> tuple[Any, Any]:

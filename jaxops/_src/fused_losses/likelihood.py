@@ -190,7 +190,7 @@ class Likelihood(ChunkLoss[LikelihoodParams, TokenSummary]):
         summary, shift = own.summary, own.exponentials.summary.stats.row_max
         whole = devices.merge(summary, _merge)
         dterms, _ = self._to_terms(jnp.ones_like(shift), whole.by_label, own.labels, params.factors)
-        of_row = class_terms.row_slopes(dterms, whole.by_label)
+        of_row = class_terms.row_derivatives(dterms, whole.by_label)
         if whole is not summary:  # other devices may have larger logits
             rebased = of_row.by_exp * shifted_exp(shift, whole.by_label.stats.row_max)
             of_row = of_row._replace(by_exp=rebased)
@@ -217,7 +217,7 @@ class Likelihood(ChunkLoss[LikelihoodParams, TokenSummary]):
             return gradients
         whole, (rows, _, params) = summary.by_label, operands
         dterms, _ = self._to_terms(g, whole, rows.labels, params.factors)
-        spread = class_terms.row_slopes(dterms, whole).spread
+        spread = class_terms.row_derivatives(dterms, whole).spread
         assert spread is not None
         return one_pass.with_smoothing(gradients, spread, operands)
 

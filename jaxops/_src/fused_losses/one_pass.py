@@ -17,7 +17,7 @@ from jaxops._src.fused_losses.scaling import Scaling, rescale, rescale_backward
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.exponentials import LogitStats, shifted, shifted_exp
 from jaxops._src.numerics.guarded import safe_div
-from jaxops._src.ops.losses.class_terms import RowSlopes
+from jaxops._src.ops.losses.class_terms import RowDerivatives
 from jaxops._src.ops.losses.summary import SHRINK, Smoothing, Summary, exp_of_others
 
 #: The largest sum of a row's exponentials. The rest of float32's range is left for their factors.
@@ -88,7 +88,7 @@ def exponentials(tile: Tile, scaling: Scaling, *, smooth: bool, exact: bool) -> 
     return Exponentials(values, Summary(stats, label_logit, smoothing), gain)
 
 
-def derivatives(own: Exponentials, positions: Array, of_row: RowSlopes) -> ScaledDerivatives:
+def derivatives(own: Exponentials, positions: Array, of_row: RowDerivatives) -> ScaledDerivatives:
     """The derivatives by a tile's logits, without the `spread` of smoothing.
 
     `of_row.by_exp` must be for the shift of this tile.

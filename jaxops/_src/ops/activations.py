@@ -43,7 +43,7 @@ _sigmoid = elementwise(_sigmoid_value, sigmoid_derivative)
 def sigmoid(x: ArrayLike) -> Array:
     """The logistic function `y = 1 / (1 + exp(-x))`, with the backward rule `g·y·(1 - y)`.
 
-    The slope is computed from `x`, so it stays accurate where `y` has rounded to 1.
+    The derivative is computed from `x`, so it stays accurate where `y` has rounded to 1.
 
     See also:
         `log_sigmoid`, `silu`, `sigmoid_binary_cross_entropy`
@@ -59,12 +59,12 @@ def _log_sigmoid_value(x: Array) -> Array:
     return -negative_log_sigmoid(x)
 
 
-def _log_sigmoid_slope(x: Array) -> Array:
+def _log_sigmoid_derivative(x: Array) -> Array:
     _, down, total = sigmoid_numerators(x)
     return down / total
 
 
-_log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_slope)
+_log_sigmoid = elementwise(_log_sigmoid_value, _log_sigmoid_derivative)
 
 
 @public
@@ -102,18 +102,18 @@ def softplus(x: ArrayLike) -> Array:
     return _softplus(check.real("softplus", "x", x))
 
 
-def _tanh_slope(x: Array) -> Array:
+def _tanh_derivative(x: Array) -> Array:
     return 4 * sigmoid_derivative(2 * x)
 
 
-_tanh = elementwise(jnp.tanh, _tanh_slope)
+_tanh = elementwise(jnp.tanh, _tanh_derivative)
 
 
 @public
 def tanh(x: ArrayLike) -> Array:
     """The hyperbolic tangent `y`, with the backward rule `g·(1 - y²)`.
 
-    The slope is computed from `x`, so it stays accurate where `y` has rounded to ±1.
+    The derivative is computed from `x`, so it stays accurate where `y` has rounded to ±1.
 
     See also:
         `softsign`, `log_cosh`
@@ -137,20 +137,20 @@ def _mish_value(x: Array) -> Array:
     return jnp.where(x >= 0, x * up, ex * (2 + e)) / total
 
 
-def _mish_slope(x: Array) -> Array:
+def _mish_derivative(x: Array) -> Array:
     e, ex, up, total = _mish_parts(x)
     bend = 4 * ex * (1 + e) * jnp.where(x >= 0, e, 1)
     return (up * total + bend) / (total * total)
 
 
-_mish = elementwise(_mish_value, _mish_slope)
+_mish = elementwise(_mish_value, _mish_derivative)
 
 
 @public
 def mish(x: ArrayLike) -> Array:
     """`x·t` with `t = tanh(softplus(x))`, and the backward rule `g·(t + x·sigmoid(x)·(1 - t²))`.
 
-    At -inf and inf the values are 0 and inf, and the slopes 0 and 1.
+    At -inf and inf the values are 0 and inf, and the derivatives 0 and 1.
 
     See also:
         `silu`, `softplus`
@@ -167,18 +167,18 @@ def _softsign_value(x: Array) -> Array:
     return x / (1 + jnp.abs(x))
 
 
-def _softsign_slope(x: Array) -> Array:
+def _softsign_derivative(x: Array) -> Array:
     return jnp.square(1 / (1 + jnp.abs(x)))
 
 
-_softsign = elementwise(_softsign_value, _softsign_slope)
+_softsign = elementwise(_softsign_value, _softsign_derivative)
 
 
 @public
 def softsign(x: ArrayLike) -> Array:
     """`y = x / (1 + |x|)`, with the backward rule `g·(1 - |y|)²`.
 
-    The slope is computed as `1 / (1 + |x|)²`, which does not cancel for large `x`.
+    The derivative is computed as `1 / (1 + |x|)²`, which does not cancel for large `x`.
 
     See also:
         `tanh`
@@ -215,7 +215,7 @@ _default_elu = _with_constants(_elu_value, _elu_backward, 1.0, 1.0)
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0, scale: ArrayLike = 1.0) -> Array:
     """The exponential linear unit: `scale·x` if `x > 0`, else `scale·alpha·(exp(x) - 1)`.
 
-    The slope is `scale` if `x > 0`, else `scale·alpha·exp(x)`; 0 takes the second branch.
+    The derivative is `scale` if `x > 0`, else `scale·alpha·exp(x)`; 0 takes the second branch.
 
     Args:
         x: The input.
@@ -260,16 +260,16 @@ def _silu_value(x: Array, beta: Array | None, *, source: bool = False) -> Array:
     return jnp.where(z >= 0, x, ex) / (1 + e)
 
 
-def _silu_slopes(x: Array, beta: Array | None, source: bool = False) -> tuple[Array, Array]:
+def _silu_derivatives(x: Array, beta: Array | None, source: bool = False) -> tuple[Array, Array]:
     z = x if beta is None else safe_mul(beta, x)
     e, ez = exp_neg_abs_times(z, x if source else z)
     square = 1 + e * (2 + e)
-    slope = (jnp.where(z >= 0, 1, e) * (1 + e) + ez) / square
-    return slope, safe_mul(safe_mul(e / square, x), x)
+    derivative = (jnp.where(z >= 0, 1, e) * (1 + e) + ez) / square
+    return derivative, safe_mul(safe_mul(e / square, x), x)
 
 
 def _silu_backward(g: Array, x: Array, beta: Array | None, *, source: bool = False) -> list[Array]:
-    return [chain(g, slope) for slope in _silu_slopes(x, beta, source)]
+    return [chain(g, derivative) for derivative in _silu_derivatives(x, beta, source)]
 
 
 _silu = entry_by_entry(_silu_value, _silu_backward)
@@ -281,7 +281,7 @@ def silu(x: ArrayLike, beta: ArrayLike = 1.0, *, rule: Rule = "corrected") -> Ar
     """`x·s` with `s = sigmoid(beta·x)`, also called swish.
 
     The backward rule is `g·(s + beta·x·s·(1 - s))`. At -inf and inf the values are 0 and
-    inf, and the slopes 0 and 1.
+    inf, and the derivatives 0 and 1.
 
     Args:
         x: The input.
@@ -309,8 +309,12 @@ def _swiglu_value(gate: Array, up: Array, beta: Array | None) -> Array:
 def _swiglu_backward(
     g: Array, gate: Array, up: Array, beta: Array | None
 ) -> tuple[Array, Array, Array]:
-    gate_slope, beta_slope = _silu_slopes(gate, beta)
-    return chain(g, gate_slope * up), chain(g, _silu_value(gate, beta)), chain(g, beta_slope * up)
+    gate_derivative, beta_derivative = _silu_derivatives(gate, beta)
+    return (
+        chain(g, gate_derivative * up),
+        chain(g, _silu_value(gate, beta)),
+        chain(g, beta_derivative * up),
+    )
 
 
 _swiglu = entry_by_entry(_swiglu_value, _swiglu_backward, data=2)

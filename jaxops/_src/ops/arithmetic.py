@@ -10,18 +10,18 @@ from jaxops._src.numerics import guarded
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry, nan_where_undefined
 
 
-def _sqrt_slope(x: Array) -> Array:
+def _sqrt_derivative(x: Array) -> Array:
     return 0.5 / jnp.abs(jnp.sqrt(x))  # abs: the root of -0.0 is -0.0
 
 
-_sqrt = elementwise(jnp.sqrt, _sqrt_slope)
+_sqrt = elementwise(jnp.sqrt, _sqrt_derivative)
 
 
 @public
 def sqrt(x: ArrayLike) -> Array:
     """The square root, `√x`, with the backward rule `g / 2y`.
 
-    The slope at 0 is infinite, and a negative `x` gives NaN. A zero cotangent gives a zero
+    The derivative at 0 is infinite, and a negative `x` gives NaN. A zero cotangent gives a zero
     gradient all the same, so guarding the result with `jnp.where` works.
 
     See also:

@@ -54,13 +54,15 @@ def entry_by_entry(
     return differentiable(forward, pull_back, reads_all=True)
 
 
-def elementwise(value: Callable[..., Array], *slopes: Callable[..., Array]) -> Callable[..., Array]:
-    """The same, for an op whose rule multiplies the cotangent by a slope for each operand."""
+def elementwise(
+    value: Callable[..., Array], *derivatives: Callable[..., Array]
+) -> Callable[..., Array]:
+    """The same, for an op whose rule multiplies the cotangent by a derivative for each operand."""
 
     def backward(g: Array, *operands: Array, **options: Any) -> list[Array]:
-        return [chain(g, slope(*operands, **options)) for slope in slopes]
+        return [chain(g, derivative(*operands, **options)) for derivative in derivatives]
 
-    return entry_by_entry(value, backward, data=len(slopes))
+    return entry_by_entry(value, backward, data=len(derivatives))
 
 
 def nan_where_undefined(g: Array, y: Array) -> Array:

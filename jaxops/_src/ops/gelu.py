@@ -13,21 +13,21 @@ from jaxops._src.numerics.gaussian import normal_tail, tanh_tail
 from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
-def _value_and_slope(x: Array, *, approximate: bool, precise: bool) -> tuple[Array, Array]:
-    tail, slope = (tanh_tail if approximate else normal_tail)(x, precise=precise)
+def _value_and_derivative(x: Array, *, approximate: bool, precise: bool) -> tuple[Array, Array]:
+    tail, derivative = (tanh_tail if approximate else normal_tail)(x, precise=precise)
     value = jnp.where(x >= 0, 1 - tail, tail) * jnp.where(x == -jnp.inf, -1, x)
-    return value, jnp.where(x >= 0, 1 - slope, slope)
+    return value, jnp.where(x >= 0, 1 - derivative, derivative)
 
 
 def _gelu_value(x: Array, **form: bool) -> Array:
-    return _value_and_slope(x, **form)[0]
+    return _value_and_derivative(x, **form)[0]
 
 
-def _gelu_slope(x: Array, **form: bool) -> Array:
-    return _value_and_slope(x, **form)[1]
+def _gelu_derivative(x: Array, **form: bool) -> Array:
+    return _value_and_derivative(x, **form)[1]
 
 
-_gelu = elementwise(_gelu_value, _gelu_slope)
+_gelu = elementwise(_gelu_value, _gelu_derivative)
 
 
 def _form(op: str, approximate: Any, *data: Any) -> dict[str, bool]:
@@ -39,8 +39,8 @@ def _form(op: str, approximate: Any, *data: Any) -> dict[str, bool]:
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """The Gaussian error linear unit `x·Φ(x)`, with the backward rule `g·(Φ(x) + x·Φ'(x))`.
 
-    The lower tail keeps its digits, in value and slope. At -inf and inf the values are 0 and inf,
-    and the slopes 0 and 1.
+    The lower tail keeps its digits, in value and derivative. At -inf and inf the values are 0 and
+    inf, and the derivatives 0 and 1.
 
     Args:
         x: The input.
@@ -63,8 +63,8 @@ def _geglu_value(gate: Array, up: Array, **form: bool) -> Array:
 
 
 def _geglu_backward(g: Array, gate: Array, up: Array, **form: bool) -> tuple[Array, Array]:
-    value, slope = _value_and_slope(gate, **form)
-    return chain(g, slope * up), chain(g, value)
+    value, derivative = _value_and_derivative(gate, **form)
+    return chain(g, derivative * up), chain(g, value)
 
 
 _geglu = entry_by_entry(_geglu_value, _geglu_backward, data=2)

@@ -1,4 +1,4 @@
-"""Logarithms and powers, whose slopes are infinite at the edge of their domain."""
+"""Logarithms and powers, whose derivatives are infinite at the edge of their domain."""
 
 import math
 from functools import partial
@@ -19,23 +19,23 @@ from jaxops._src.ops.elementwise import elementwise, entry_by_entry
 
 
 def _in_domain(x: Array) -> Array:
-    """`x` as the divisor in the slope of its logarithm: NaN below 0, and 0 for -0.0."""
+    """`x` as the divisor in the derivative of its logarithm: NaN below 0, and 0 for -0.0."""
     return jnp.where(x < 0, jnp.nan, jnp.abs(x))
 
 
-def _log_slope(x: Array) -> Array:
+def _log_derivative(x: Array) -> Array:
     return 1 / _in_domain(x)
 
 
-_log = elementwise(jnp.log, _log_slope)
+_log = elementwise(jnp.log, _log_derivative)
 
 
 @public
 def log(x: ArrayLike) -> Array:
     """The natural logarithm, with the backward rule `g / x`.
 
-    At 0 the value is -inf and the slope inf; below 0 both are NaN. A zero cotangent gives a zero
-    gradient all the same, so guarding the result with `jnp.where` works.
+    At 0 the value is -inf and the derivative inf; below 0 both are NaN. A zero cotangent gives a
+    zero gradient all the same, so guarding the result with `jnp.where` works.
 
     See also:
         `xlogy`, `log_sigmoid`, `log_softmax`
@@ -73,8 +73,8 @@ def _(n: int, k: int, primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> 
         of_power = term(_zero_cancels(c, y - n), n + 1, k)
         return of_power + term(c * k, n + 1, k - 1) if k else of_power
 
-    slopes = lambda: term(jnp.ones_like(c), n, k), by_x, lambda: term(c, n, k + 1)
-    parts = (t * f() for t, f in zip(tangents, slopes, strict=True) if isinstance(t, Array))
+    derivatives = lambda: term(jnp.ones_like(c), n, k), by_x, lambda: term(c, n, k + 1)
+    parts = (t * f() for t, f in zip(tangents, derivatives, strict=True) if isinstance(t, Array))
     value = term(c, n, k)
     return value, sum(parts, jnp.zeros_like(value))
 
@@ -89,11 +89,12 @@ _power = entry_by_entry(jnp.power, _power_backward, data=2)
 
 @public
 def power(x: ArrayLike, y: ArrayLike) -> Array:
-    """`x**y`, with the slopes `y·x**(y - 1)` by `x`, and `log(x)·x**y` by `y`.
+    """`x**y`, with the derivatives `y·x**(y - 1)` by `x`, and `log(x)·x**y` by `y`.
 
-    At `x = 0` the slope by `y` is 0, and that by `x` is infinite for `0 < y < 1`. A negative `x`
-    needs a whole `y`, and its slope by `y` is NaN. A zero cotangent gives a zero gradient in all
-    these cases. Derivatives of every order take their limits, so `x**1` has curvature 0 at 0.
+    At `x = 0` the derivative by `y` is 0, and that by `x` is infinite for `0 < y < 1`. A negative
+    `x` needs a whole `y`, and its derivative by `y` is NaN. A zero cotangent gives a zero gradient
+    in all these cases. Derivatives of every order take their limits, so `x**1` has curvature 0 at
+    0.
 
     Args:
         x: The base.
@@ -123,9 +124,9 @@ _xlogy = entry_by_entry(_xlogy_value, _xlogy_backward, data=2)
 
 @public
 def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
-    """`x·log(y)`, which is 0 where `x` is 0, with the slopes `log(y)` by `x` and `x / y` by `y`.
+    """`x·log(y)`, or 0 where `x` is 0, with the derivatives `log(y)` by `x` and `x / y` by `y`.
 
-    Where `x` is 0, the slope by `y` is 0, and that by `x` stays `log(y)`.
+    Where `x` is 0, the derivative by `y` is 0, and that by `x` stays `log(y)`.
 
     Args:
         x: The factor.
@@ -198,9 +199,9 @@ _log_diff_exp = entry_by_entry(_log_diff_exp_value, _log_diff_exp_backward, data
 def log_diff_exp(a: ArrayLike, b: ArrayLike) -> Array:
     """`log(exp(a) - exp(b))` for `a >= b`, accurate for close and for distant arguments.
 
-    The slopes are `1 / (1 - exp(b - a))` by `a`, and `1 / (1 - exp(a - b))` by `b`. For `b = -inf`
-    it is `a`. Equal arguments give -inf with infinite slopes, or with gradient 0 if both are -inf.
-    `a < b` gives NaN.
+    The derivatives are `1 / (1 - exp(b - a))` by `a`, and `1 / (1 - exp(a - b))` by `b`. For
+    `b = -inf` it is `a`. Equal arguments give -inf with infinite derivatives, or with gradient 0 if
+    both are -inf. `a < b` gives NaN.
 
     Args:
         a: The logarithm of the larger number.

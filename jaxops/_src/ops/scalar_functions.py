@@ -65,7 +65,7 @@ def variants(fun: Function, closure: Closure) -> list[Unary]:
     }
 
     def moved(x: Array) -> Array:
-        y, slopes = jax.value_and_grad(fun, allow_int=True)(closure, x)
-        return sum(((slopes[i] * step).sum().astype(y.dtype) for i, step in steps.items()), y)
+        y, derivatives = jax.value_and_grad(fun, allow_int=True)(closure, x)
+        return sum(((derivatives[i] * step).sum().astype(y.dtype) for i, step in steps.items()), y)
 
     return [lambda x: fun(closure, x), *[moved] * bool(steps)]

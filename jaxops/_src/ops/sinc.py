@@ -49,8 +49,10 @@ def _derivative(x: Array, order: int) -> Array:
 
 @_derivative.defjvp
 def _(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, slope = keep_rules_in_jvp(lambda: [_derivative(*primals, n) for n in (order, order + 1)])
-    return y, tangents[0] * slope
+    y, derivative = keep_rules_in_jvp(
+        lambda: [_derivative(*primals, n) for n in (order, order + 1)]
+    )
+    return y, tangents[0] * derivative
 
 
 _sinc = elementwise(lambda x: _derivative(x, 0), lambda x: _derivative(x, 1))

@@ -232,7 +232,7 @@ def logsumexp(
         keepdims: Keep the reduced axes, at length 1.
         where: Selects the entries that count.
         weights: Makes it `log(Σw·exp(x))`. They broadcast to `x`, and a negative one gives NaN.
-            The slope by a weight is `exp(x - y)`, also where the weight is 0, so a mixture can
+            The derivative by a weight is `exp(x - y)`, also where the weight is 0, so a mixture can
             bring a component back. It is infinite if all weights of a row are 0.
 
     See also:

@@ -25,7 +25,7 @@ def _step_value(x: Array, grad: Array, rate: Array, decay: Array) -> Array:
 
 
 def _step_backward(g: Array, x: Array, grad: Array, rate: Array, decay: Array) -> list[Array]:
-    return [chain(g, -slope) for slope in (decay, rate, grad, x)]
+    return [chain(g, -derivative) for derivative in (decay, rate, grad, x)]
 
 
 _step = entry_by_entry(_step_value, _step_backward)

@@ -147,7 +147,7 @@ def _cdist_backward(
     apart = pairs_gram.apart(y if metric == "euclidean" else safe_sqrt(y), a, b)
     close = ~(apart | _diagonal(y, same))
 
-    def slope(d: Array | float, y: Array) -> Array:
+    def derivative(d: Array | float, y: Array) -> Array:
         """By a difference. Both are lifted where the distance's inverse would overflow."""
         if metric != "euclidean":
             return d * jnp.full_like(y, 2)
@@ -155,13 +155,13 @@ def _cdist_backward(
         return (d * lift) * safe_div(1.0, y * lift)
 
     def bulk() -> tuple[Array, Array]:
-        return pairs_gram.sum_over_pairs(jnp.where(apart, g * slope(1.0, y), 0), a, b)
+        return pairs_gram.sum_over_pairs(jnp.where(apart, g * derivative(1.0, y), 0), a, b)
 
     def fix(db: Array, a: Array, da: Array, close: Array, g: Array, y: Array) -> Any:
         for partner in _partners(close):
             push, distance = (jnp.take_along_axis(x, partner, -1, fill_value=0) for x in (g, y))
             other, scatter = jax.vjp(partial(_gather, partner=partner), b)
-            force = chain(push, slope(a - other, distance))
+            force = chain(push, derivative(a - other, distance))
             da, db = da + force, db - scatter(force)[0]
         return db, da
 
@@ -171,7 +171,7 @@ def _cdist_backward(
         return da, db
 
     def exact() -> tuple[Array, Array]:
-        return pairs_exact.sum_over_pairs(lambda d: chain(g, slope(d, y)), a, b)
+        return pairs_exact.sum_over_pairs(lambda d: chain(g, derivative(d, y)), a, b)
 
     return exact() if a.shape[-1] <= _THIN else _by_closeness(close, a, b, bulk, repaired, exact)
 
@@ -240,7 +240,7 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     Second derivatives need no N × M × D array either, but four to seven times the memory of the
     gradient: 125 MiB instead of 30, for two sets of 1024 points with 512 features.
 
-    | `metric` | value | slope for `a` |
+    | `metric` | value | derivative for `a` |
     |---|---|---|
     | `"euclidean"` | `y = √Σ(a - b)²` | `(a - b) / y` |
     | `"sqeuclidean"` | `Σ(a - b)²` | `2·(a - b)` |

@@ -214,7 +214,7 @@ def radial(fun: Callable[[Array], Any], squared: ArrayLike) -> Array:
     1e-3 at every distance. In float32 that holds for length scales from 1e-6 to 1e6. Beyond them
     the derivatives by `squared` leave its range, so divide the points by the scale.
 
-    Where `fun` has a slope at 0, there is no derivative at that point, and the gradient is 0, as
+    Unless `fun` is flat at 0, there is no derivative at that point, and the gradient is 0, as
     for `l2_norm`. The same goes for any term of a higher derivative that is infinite there, such as
     the second by `squared` of a Matérn 3/2 kernel. A negative `squared` gives NaN.
 

@@ -38,18 +38,18 @@ def _off_the_poles(p: Array, dtype: DType) -> Array:
     return jnp.where(p == 0, float(limits.tiny), jnp.where(p == 1, 1 - float(limits.eps), p))
 
 
-def _log_loss_slope(p: Array, t: Array, dtype: DType) -> Array:
+def _log_loss_derivative(p: Array, t: Array, dtype: DType) -> Array:
     q, limit = _off_the_poles(p, dtype), 1 / float(jnp.finfo(dtype).tiny)
-    slope = jnp.clip((q - t) / (q * (1 - q)), -limit, limit)
-    return jnp.where((p == t) & (p != q), 0, slope)
+    derivative = jnp.clip((q - t) / (q * (1 - q)), -limit, limit)
+    return jnp.where((p == t) & (p != q), 0, derivative)
 
 
 def _log_loss_backward(
     g: Array, p: Array, t: Array, *, dtype: DType, source: bool
 ) -> tuple[Array, Array]:
     q = _off_the_poles(p, dtype)
-    target_slope = _log_loss_slope(t, p, dtype) if source else jnp.log1p(-q) - jnp.log(q)
-    return chain(g, _log_loss_slope(p, t, dtype)), chain(g, target_slope)
+    target_derivative = _log_loss_derivative(t, p, dtype) if source else jnp.log1p(-q) - jnp.log(q)
+    return chain(g, _log_loss_derivative(p, t, dtype)), chain(g, target_derivative)
 
 
 _log_loss = _loss(_log_loss_value, _log_loss_backward)
@@ -66,14 +66,14 @@ def binary_log_loss(
 ) -> Array:
     """The log loss of probabilities: `-t·log(p) - (1 - t)·log(1 - p)`.
 
-    The slope for `p` is `(1 - t) / (1 - p) - t / p`, and for `t` it is `log((1 - p) / p)`.
+    The derivative for `p` is `(1 - t) / (1 - p) - t / p`, and for `t` it is `log((1 - p) / p)`.
     With `tiny` and `eps` those of the dtype of `probs`:
 
     - A hard target evaluates only its own term.
     - `p = t = 0` and `p = t = 1` give loss 0, and gradient 0 for `p`.
     - Any other target at `p = 0` or `p = 1` costs 87.33655 (708.39642 in float64).
-    - The backward reads `p = 0` as `tiny` and `p = 1` as `1 - eps`, and clips the slope to
-      `±1 / tiny`. A cotangent of 4 or more times that slope overflows.
+    - The backward reads `p = 0` as `tiny` and `p = 1` as `1 - eps`, and clips the derivative to
+      `±1 / tiny`. A cotangent of 4 or more times that derivative overflows.
 
     A probability that has rounded to 0 or 1 passes no gradient back to its logit. If you have the
     logits, use `sigmoid_binary_cross_entropy`.
@@ -129,7 +129,7 @@ def sigmoid_binary_cross_entropy(
 ) -> Array:
     """The log loss from logits: `pos_weight·t·softplus(-x) + (1 - t)·softplus(x)`.
 
-    With `s = sigmoid(x)`, the slope is `(1 - t)·s - pos_weight·t·(1 - s)`. An infinite logit
+    With `s = sigmoid(x)`, the derivative is `(1 - t)·s - pos_weight·t·(1 - s)`. An infinite logit
     on the side of its hard target gives loss 0 and gradient 0.
 
     Args:
@@ -200,7 +200,7 @@ def sigmoid_loss(
 ) -> Array:
     """A sigmoid, `s = sigmoid(x)`, fused with one of NiuTensor's losses.
 
-    | `loss` | value | slope for `x` |
+    | `loss` | value | derivative for `x` |
     |---|---|---|
     | `"squared_error"` | `(t - s)² / 2` | `(s - t)·s·(1 - s)` |
     | `"cross_entropy"` | `-t·log(s)` | `-t·(1 - s)` |

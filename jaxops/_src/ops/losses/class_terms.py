@@ -58,7 +58,7 @@ def terms(whole: Summary) -> Terms:
     return Terms(0 - stats.log_probs(whole.label_logit), uniform, stats.logsumexp)
 
 
-class RowSlopes(NamedTuple):
+class RowDerivatives(NamedTuple):
     """The cotangent of a row of logits, in a few numbers."""
 
     at_label: Array
@@ -68,7 +68,7 @@ class RowSlopes(NamedTuple):
     """What smoothing takes from each class, for each unit of its weight."""
 
 
-def row_slopes(g: Terms, whole: Summary) -> RowSlopes:
+def row_derivatives(g: Terms, whole: Summary) -> RowDerivatives:
     """What the cotangents of the terms mean for the logits, given the summary of all classes."""
     (_, lead, rest), empty, inverse = whole.stats, whole.stats.empty, whole.stats.inverse
     g = jax.tree.map(lambda c: jnp.where(empty, 0, c), g)
@@ -77,8 +77,10 @@ def row_slopes(g: Terms, whole: Summary) -> RowSlopes:
         spread = g.uniform * safe_div(1.0, whole.smoothing.classes)
         pull += spread * whole.smoothing.weight
     if pull is None:
-        return RowSlopes(at_label, chain(g.nll, inverse), None)
-    return RowSlopes(chain(pull, lead * inverse) + at_label, chain(g.nll + pull, inverse), spread)
+        return RowDerivatives(at_label, chain(g.nll, inverse), None)
+    return RowDerivatives(
+        chain(pull, lead * inverse) + at_label, chain(g.nll + pull, inverse), spread
+    )
 
 
 def logits_cotangent(
@@ -91,7 +93,7 @@ def logits_cotangent(
     exp: Exp = platform.exp_nonpositive,
 ) -> Array:
     """The cotangent of a slice of logits, given the summary of all classes."""
-    at_label, by_exp, spread = row_slopes(g, whole)
+    at_label, by_exp, spread = row_derivatives(g, whole)
     elsewhere = chain(by_exp, exp_of_others(x, labels, whole.stats.row_max, axis, exp))
     dx = jnp.where(is_label(x, labels, axis), at_label, elsewhere)
     return dx if spread is None else dx - spread * live_weights(x, weights)
@@ -114,12 +116,12 @@ def combine_terms_backward(
 ) -> tuple[Terms, Array, Factors]:
     """The cotangents of the arguments of `combine_terms`."""
     smoothing, z = factors
-    slopes = (
+    derivatives = (
         Terms((1 - smoothing) * weight, smoothing, safe_mul(2 * z, found.logsumexp)),
         safe_mul(1 - smoothing, found.nll),
         Factors(found.uniform - safe_mul(weight, found.nll), jnp.square(_or_zero(found.logsumexp))),
     )
-    return jax.tree.map(lambda slope: chain(g, slope), slopes)
+    return jax.tree.map(lambda derivative: chain(g, derivative), derivatives)
 
 
 #: `example_losses(terms, weight, factors, where=)` is `combine_terms` as an op.

@@ -123,10 +123,10 @@ class Divergence(Protocol):
         """What a class adds to the divergence."""
 
     def by_p(self, c: Classes) -> Array:
-        """`p` times the slope of the term by `p`."""
+        """`p` times the derivative of the term by `p`."""
 
     def by_q(self, c: Classes) -> Array:
-        """`q` times its slope by `q`. The two add up to the term."""
+        """`q` times its derivative by `q`. The two add up to the term."""
 
     def backward(self, g: Array, c: Classes) -> "Divergence":
         """The cotangents of the parameters."""
@@ -246,6 +246,6 @@ class JS(NamedTuple):
         return (self.beta - 1) * c.q * self._with_mixture(c)[1].log_ratio
 
     def backward(self, g: Array, c: Classes) -> "JS":
-        """The slope by `beta` is KL(p ‖ m) - KL(q ‖ m)."""
+        """The derivative by `beta` is KL(p ‖ m) - KL(q ‖ m)."""
         of_p, of_q = map(KL().term, self._with_mixture(c))
         return JS(chain(g, of_p - of_q).sum())

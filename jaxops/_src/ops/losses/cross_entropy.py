@@ -153,7 +153,7 @@ def softmax_cross_entropy(
     z_loss: ArrayLike = 0.0,
     reduction: Reduction = "none",
 ) -> Array:
-    """The cross entropy `-Σt·log(p)` of `p = softmax(logits)`, with the slope `p·Σt - t`.
+    """The cross entropy `-Σt·log(p)` of `p = softmax(logits)`, with the derivative `p·Σt - t`.
 
     Mask a class with a logit of -inf. It costs nothing unless the target puts weight on it,
     and then the loss is inf. A row of -inf has gradient 0. Weights, smoothing and the mean

@@ -155,8 +155,8 @@ def softmax_kl_divergence(
 ) -> Array:
     """`y = KL(p ‖ q) = Σp·log(p / q)`, for the softmaxes `p` and `q` of two sets of logits.
 
-    The slopes are `p·(log(p / q) - y)` for `p_logits`, and `q - p` for `q_logits`. A class that
-    `p` masks with -inf adds nothing; one that only `q` masks makes the divergence inf. The
+    The derivatives are `p·(log(p / q) - y)` for `p_logits`, and `q - p` for `q_logits`. A class
+    that `p` masks with -inf adds nothing; one that only `q` masks makes the divergence inf. The
     result is never negative, and keeps its digits however close the two distributions are.
 
     Args:
@@ -189,7 +189,7 @@ def softmax_js_divergence(
 ) -> Array:
     """The Jensen-Shannon divergence `beta·KL(p ‖ m) + (1 - beta)·KL(q ‖ m)`.
 
-    `p` and `q` are the softmaxes of the logits, and `m = beta·p + (1 - beta)·q`. The slope for
+    `p` and `q` are the softmaxes of the logits, and `m = beta·p + (1 - beta)·q`. The derivative for
     `p_logits` is `beta·p·(log(p / m) - KL(p ‖ m))`, and likewise for `q_logits`. The result lies
     between 0 and `log(2)`, also where either side masks classes with -inf; a row of -inf alone
     gives 0.

@@ -36,7 +36,7 @@ def pairwise_rank_loss(
 ) -> Array:
     """The hinge on two scores: `max(0, margin - positive + negative)`.
 
-    Where the loss is above 0 the slopes are -1 for `positive`, and 1 for `negative` and
+    Where the loss is above 0 the derivatives are -1 for `positive`, and 1 for `negative` and
     `margin`. Exactly at the margin they are 0.
 
     Args:

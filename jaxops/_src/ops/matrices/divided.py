@@ -1,7 +1,8 @@
 """Divided differences of a function over all pairs of a row `x`, however close they are.
 
-The first is the mean slope between two points, which Gauss' rule finds where the quotient would
-cancel. Nothing is known of the scale on which the function changes, so the forms check each other.
+The first is the mean derivative between two points, which Gauss' rule finds where the quotient
+would cancel. Nothing is known of the scale on which the function changes, so the forms check each
+other.
 """
 
 from collections.abc import Sequence
@@ -33,17 +34,19 @@ def _quotient(rise: Array, x: Array) -> Array:
 
 def _is_resolved(fun: Unary, x: Array) -> Array:
     """Where Gauss' rule is at least as good as the quotient."""
-    (y, slope), gap = each(jax.value_and_grad(fun), x), x.mT - x
-    slopes = _at_nodes(jax.grad(fun), x)
-    gauss = _mean(slopes)
-    simpson = (slope + 4 * slopes[2] + slope.mT) / 6  # it has the ends, so a kink shows in it
+    (y, derivative), gap = each(jax.value_and_grad(fun), x), x.mT - x
+    derivatives = _at_nodes(jax.grad(fun), x)
+    gauss = _mean(derivatives)
+    simpson = (
+        derivative + 4 * derivatives[2] + derivative.mT
+    ) / 6  # it has the ends, so a kink shows in it
 
     def is_coarse(rise: Array) -> Array:
         """Whether `fun` misses such a rise outside the pair, by more than its bend explains."""
-        step = -jnp.sign(gap) * rise / jnp.abs(slope)
+        step = -jnp.sign(gap) * rise / jnp.abs(derivative)
         # The derivative is taken halfway, since XLA would store what it shared with the value.
-        bend = 2 * jnp.abs((each(jax.grad(fun), x + step / 2) - slope) * step)
-        missed = jnp.abs(each(fun, x + step) - y - slope * step)
+        bend = 2 * jnp.abs((each(jax.grad(fun), x + step / 2) - derivative) * step)
+        missed = jnp.abs(each(fun, x + step) - y - derivative * step)
         return (bend < rise / 2) & (missed > rise / 32 + bend)
 
     eps, misfit = 4 * jnp.finfo(x.dtype).eps, jnp.abs(gauss * gap - (y.mT - y))
@@ -51,7 +54,7 @@ def _is_resolved(fun: Unary, x: Array) -> Array:
     # Where both rules agree and the values do not, `fun` has a step between the two, or it rounds
     # more than its result shows, as `exp(x) - 1` does. Rounding goes on outside the pair.
     settled = jnp.abs(gauss - simpson) <= 64 * eps * jnp.abs(gauss)
-    small = 32 * eps * (jnp.abs(y) + jnp.abs(slope * x))
+    small = 32 * eps * (jnp.abs(y) + jnp.abs(derivative * x))
     rounds = (misfit <= small) | (is_coarse(small) & is_coarse(misfit / 8))
     close = within_rounding | (settled & (rounds | rounds.mT))
     return (gap == 0) | (jnp.isfinite(misfit) & close)

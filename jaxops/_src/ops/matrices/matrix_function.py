@@ -176,12 +176,13 @@ def matrix_function(fun: Callable[[Array], Any], a: ArrayLike) -> Array:
     """`V·fun(Λ)·Vᵀ` of a symmetric matrix `a = V·Λ·Vᵀ`, such as its root, log or inverse root.
 
     The backward rule is `V·(K ∘ (Vᵀ·g·V))·Vᵀ`, with the divided differences
-    `K[i, j] = (fun(λᵢ) - fun(λⱼ)) / (λᵢ - λⱼ)`, or the slope of `fun` where the two are equal. It
-    stays accurate for eigenvalues that are equal or nearly so, where the gradient of `eigh` is NaN.
+    `K[i, j] = (fun(λᵢ) - fun(λⱼ)) / (λᵢ - λⱼ)`, or the derivative of `fun` where the two are equal.
+    It stays accurate for eigenvalues that are equal or nearly so, where the gradient of `eigh` is
+    NaN.
 
     The value is NaN if `a` is not finite, or if `fun` is not finite at an eigenvalue. The gradient
-    also needs a finite slope there, which `sqrt` lacks at 0. Rounding can make an eigenvalue of a
-    singular matrix negative, so for a deficient rank take `lambda x: jnp.sqrt(x + epsilon)`.
+    also needs a finite derivative there, which `sqrt` lacks at 0. Rounding can make an eigenvalue
+    of a singular matrix negative, so for a deficient rank take `lambda x: jnp.sqrt(x + epsilon)`.
 
     Second derivatives are right there too. Third and higher ones are NaN where two eigenvalues are
     equal, or close on the scale on which the curvature of `fun` changes.

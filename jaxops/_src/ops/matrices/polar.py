@@ -45,10 +45,12 @@ def _factors(a: Array, proper: bool) -> _Factors:
 @_factors.defjvp
 def _(proper: bool, primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Factors, _Factors]:
     found = keep_rules_in_jvp(lambda: _factors(*primals, proper))
-    return found, jax.tree.map(jnp.zeros_like, found)._replace(y=_slope(*primals, found, *tangents))
+    return found, jax.tree.map(jnp.zeros_like, found)._replace(
+        y=_derivative(*primals, found, *tangents)
+    )
 
 
-def _slope(a: Array, factors: _Factors, g: Array) -> Array:
+def _derivative(a: Array, factors: _Factors, g: Array) -> Array:
     """The derivative along `g`. `y` is itself a gradient, so this is its own transpose."""
     y, v, values = factors
     h, inside = symmetric(product(y.mT, a)), product(y.mT, g)
@@ -66,11 +68,13 @@ def _slope(a: Array, factors: _Factors, g: Array) -> Array:
         inside - inside.mT,
         lambda b: product(v, product(v.mT, b, v) * inverse(values + values.mT), v.mT),
     )
-    slope = product(y, turn / 2 - turn.mT / 2)  # a small value magnifies the symmetric rounding
+    derivative = product(
+        y, turn / 2 - turn.mT / 2
+    )  # a small value magnifies the symmetric rounding
     if a.shape[-2] == a.shape[-1]:
-        return slope
+        return derivative
     outside = g - product(y, inside)
-    return slope + solve(
+    return derivative + solve(
         lambda x: product(x, h), outside, lambda b: product(product(b, v) * inverse(values), v.mT)
     )
 
@@ -90,7 +94,7 @@ def _value(a: Array, *, proper: bool) -> tuple[Array, None]:
 def _backward(g: Array, saved: None, a: Array, *, proper: bool) -> tuple[Array]:
     x, one = decomposable(a)
     scaled = x / _scale(x)
-    return (_slope(scaled, _factors(scaled, proper), chain(whole(g), one)) / _scale(x),)
+    return (_derivative(scaled, _factors(scaled, proper), chain(whole(g), one)) / _scale(x),)
 
 
 _polar = differentiable(_value, _backward)
