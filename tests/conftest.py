@@ -38,7 +38,9 @@ def pytest_addoption(parser):
 
 def _runs_by_default(item):
     def accepts(keep):
-        return keep(*(item.callspec.params[name] for name in inspect.signature(keep).parameters))
+        given, wanted = getattr(item, "callspec", None), inspect.signature(keep).parameters
+        names = [name for name in wanted if given and name in given.params]
+        return keep(**{name: given.params[name] for name in names})
 
     return all(accepts(mark.kwargs["keep"]) for mark in item.iter_markers("by_default"))
 

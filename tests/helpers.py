@@ -154,6 +154,12 @@ def by_default(keep):
     return pytest.mark.by_default(keep=keep)
 
 
+#: For a file that checks transforms or inputs: one row stands for each op that has loops.
+one_row_of_each_loop = by_default(
+    lambda op=None, ops=(): not any(x and x.is_a_costly_variant for x in (op, *ops))
+)
+
+
 def each_once(**values):
     """Parametrizes a test so that each value of each list occurs. `--exhaustive` crosses them."""
     lists, cases = list(values.values()), []

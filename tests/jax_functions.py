@@ -192,7 +192,11 @@ def public_functions(module):
     return {name: function for function, name in found.items()}
 
 
-def losses(module):
-    """For each differentiable function of a module, a loss through it and its gradient's jaxpr."""
-    found = {name: _loss(name, each) for name, each in public_functions(module).items()}
+def losses(module, step=1):
+    """For the differentiable functions of a module, a loss through each and its gradient's jaxpr.
+
+    A `step` takes a sample of them.
+    """
+    functions = list(public_functions(module).items())[::step]
+    found = {name: _loss(name, each) for name, each in functions}
     return {name: each for name, each in found.items() if each}

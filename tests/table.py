@@ -85,6 +85,12 @@ class Op:
         """Such a row takes ten times as long to compile as an elementwise one."""
         return self.chunked or self.name == "cdist"
 
+    @property
+    def is_a_costly_variant(self):
+        """Whether it has loops, and differs from another row of its op only in its options."""
+        rows = sorted((op for op in OPS if op.name == self.name), key=lambda op: not op.leads)
+        return self.has_loops and not self.leads and self.id != rows[0].id
+
     @functools.cached_property
     def step(self):
         """`(args, g=1) -> (y, gradients)`, jitted once for all tests. See `with_gradients`."""

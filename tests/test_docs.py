@@ -42,7 +42,6 @@ def _short_numbers():
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if name not in RECORDS] + FRAMEWORKS)
 @pytest.mark.full
-@pytest.mark.oldest
 def test_docstring(name):
     if "nnx" in name:
         pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks.race import relative_error
+from jaxops._src.chunk.summary import collecting, main_array, regions_of
 from tests.chunk.checks import MAX_BYTES, assert_chunked, compare, step
 from tests.helpers import close, f64, mesh, normal, temporaries, with_backward
 
@@ -291,3 +292,28 @@ def test_an_equinox_model():
 
     funs = jaxops.chunk(loss, max_bytes=MAX_BYTES), loss
     close(*(tuple(jax.tree.leaves(eqx.filter_jit(eqx.filter_grad(f))(model))) for f in funs))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("error:chunk", "ignore:Explicitly requested dtype int64")
+def test_keras_fits_with_a_chunked_step(monkeypatch, tmp_path, rng):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    import keras
+
+    x, labels = normal(rng, 256, 8), rng.integers(512, size=256)
+
+    def fitted(wrap):
+        keras.utils.set_random_seed(0)
+        layers = keras.Input((8,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(512)
+        model = keras.Sequential(layers)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.SGD(0.5), loss, metrics=["accuracy"])
+        model.train_step = wrap(model.train_step)
+        history = model.fit(x, labels, batch_size=128, epochs=2, shuffle=False, verbose=0).history
+        return history["loss"], history["accuracy"], *model.get_weights()
+
+    with collecting() as plans:
+        found = fitted(partial(jaxops.chunk, max_bytes=2**16))
+    assert {main_array(x).size for plan in plans for _, x in regions_of(plan)} == {128 * 512}
+    close(found, fitted(lambda step: step), 2e-4, 2e-5)

@@ -19,7 +19,7 @@ from jaxops._src.rows.views import View
 from tests.chunk.checks import MAX_BYTES, assert_chunked
 from tests.helpers import close, equal, normal, temporaries
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest, pytest.mark.full]
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
 
 _RNG = np.random.default_rng(0)
 X, Y = normal(_RNG, 200, 3), normal(_RNG, 12, 3)

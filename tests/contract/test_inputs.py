@@ -17,12 +17,13 @@ from tests.helpers import (
     for_each_group,
     in_one_program,
     naming,
+    one_row_of_each_loop,
     pull,
     run,
 )
 from tests.table import OPS, shape
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = [pytest.mark.usefixtures("quick_compile"), one_row_of_each_loop]
 
 PYTREES = ("global_norm", "clip_by_global_norm", "l2_sgd_update")  # to these a list is a tree
 

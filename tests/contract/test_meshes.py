@@ -21,12 +21,13 @@ from tests.helpers import (
     in_one_program,
     mesh,
     naming,
+    one_row_of_each_loop,
     pull,
     run,
 )
 from tests.table import cotangent, shape
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full, one_row_of_each_loop]
 
 LOOSE = (1e-4, 2e-5)
 

@@ -19,12 +19,13 @@ from tests.helpers import (
     for_each_group,
     in_one_program,
     naming,
+    one_row_of_each_loop,
     pull,
     run,
 )
 from tests.table import OPS, SIZES, cotangent, shape
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full, one_row_of_each_loop]
 
 LOOSE = (1e-4, 2e-5)  # float32 sums of a few dozen terms that partly cancel
 

@@ -30,8 +30,8 @@ def _settings(*settings):
 
 
 def _is_measured_by_default(case, setting):
-    """All losses take two settings. One that reduces and one that does not take the others."""
-    leads = case.name in ("linear_cross_entropy[mean]", "linear_distillation_loss[kl, per token]")
+    """All losses take two settings. The mean cross entropy takes the others."""
+    leads = case.name == "linear_cross_entropy[mean]"
     return leads or setting in (plainly, under_vmap)
 
 

@@ -13,7 +13,7 @@ import jaxops
 from jaxops import guard
 from tests.helpers import close, equal, f64, inf, mesh, nan
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
+pytestmark = [pytest.mark.usefixtures("quick_compile")]
 
 MODES = pytest.mark.parametrize("jacobian", [jax.jacrev, jax.jacfwd])
 KEPT = np.array([True, False, True])

@@ -15,7 +15,7 @@ from jax import lax
 from jaxops import guard
 from tests.helpers import f64
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
+pytestmark = [pytest.mark.usefixtures("quick_compile")]
 
 POINTS = np.float32(list(itertools.product([0, 1, -1, 0.5], repeat=2)))
 MASK = np.float32([1, 0])

@@ -19,9 +19,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops import guard
-from tests.helpers import close, equal, f64, inf, mesh, nan, normal, temporaries
+from tests.helpers import by_default, close, equal, f64, inf, mesh, nan, normal, temporaries
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
+pytestmark = [pytest.mark.usefixtures("quick_compile")]
 
 MODES = pytest.mark.parametrize("jacobian", [jax.jacrev, jax.jacfwd])
 ZERO, WEIGHTS, SHIFT = np.zeros(2, np.float32), np.float32([1, 0]), np.float32([0, 2])
@@ -83,6 +83,7 @@ def _log_spectrum(s):
 @pytest.mark.full
 @pytest.mark.parametrize("outer", [jax.jacrev, jax.jacfwd])
 @MODES
+@by_default(lambda outer, jacobian: outer is not jacobian)
 def test_a_second_derivative_is_right_or_nan(outer, jacobian):
     funs = _matern, lambda x: _log_spectrum(x[0]), lambda x: jnp.sqrt(x[0] ** 4)
     found = jax.jit(lambda x: [outer(jacobian(guard(fun)))(x) for fun in funs])(ZERO)

@@ -15,9 +15,17 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxops import guard
 from tests import jax_functions
-from tests.helpers import by_default, close, for_each_group, in_one_program, naming, pull
+from tests.helpers import (
+    by_default,
+    close,
+    for_each_group,
+    in_one_program,
+    naming,
+    one_row_of_each_loop,
+    pull,
+)
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full]
+pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full, one_row_of_each_loop]
 
 X = jax_functions.X
 LOOSE = (2e-4, 2e-5)
@@ -40,11 +48,12 @@ PARTS = {
 
 
 @pytest.mark.parametrize("part", PARTS)
-@by_default(lambda part: part != "statistics")
-def test_the_functions_of_jax(part):
+@pytest.mark.parametrize("step", [4, 1], ids=["a quarter", "all"])
+@by_default(lambda part, step: part != "statistics" and step > 1)
+def test_the_functions_of_jax(part, step):
     prefixes, least = PARTS[part]
     modules = (name for name in jax_functions.MODULES if name.startswith(prefixes))
-    losses = {name: x for module in modules for name, x in jax_functions.losses(module).items()}
+    losses = {name: x for each in modules for name, x in jax_functions.losses(each, step).items()}
     compared = 0
     for group in _in_groups(losses.items()):
 
@@ -59,7 +68,7 @@ def test_the_functions_of_jax(part):
             *LOOSE,
         )
         compared += sum(np.isfinite(x).all() for x in stock.values())
-    assert compared >= least
+    assert compared >= (least if step == 1 else least // 6)
 
 
 @for_each_group()

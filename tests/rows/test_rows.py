@@ -16,7 +16,7 @@ import jaxops
 from jaxops._src.jaxprs.primitives import axes
 from tests.helpers import close, mesh, normal, pull, run, with_backward
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
+pytestmark = [pytest.mark.usefixtures("quick_compile")]
 
 CLASSES = 6  # as many as there are tokens in most tests, so that no length tells the axes apart
 KEY = np.zeros(2, np.uint32)

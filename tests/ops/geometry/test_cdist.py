@@ -232,7 +232,8 @@ def test_subnormal_distances(subnormals, features):
 
 @pytest.mark.full
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_lanes_do_not_copy_the_set_that_they_share(rng, metric):
+@by_default(lambda metric: metric == "euclidean")
+def test_batch_elements_do_not_copy_the_set_that_they_share(rng, metric):
     plain = partial(jaxops.cdist, metric=metric)
     a, b = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((256, 1, 128), (100_000, 128)))
     mapped = jax.vmap(plain, (0, None))

@@ -12,7 +12,7 @@ import jaxops
 from jaxops import radial
 from tests.helpers import close, equal, f64, inf, mesh, nan, run
 
-pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
+pytestmark = [pytest.mark.usefixtures("quick_compile")]
 
 DISTANCES = np.r_[0, np.logspace(-9, 1, 101)]
 
