@@ -141,7 +141,7 @@ def random_program(seed):
 @pytest.mark.parametrize(
     "seed", [pytest.param(i, marks=[pytest.mark.full] * (i > 1)) for i in range(400)]
 )
-@by_default(lambda seed: seed < 16)
+@by_default(lambda seed: seed < 16 or seed == 373)
 def test_a_random_program(rng, seed):
     said, shrunk = compare(
         random_program(seed), normal(rng, 6, 8, 3), normal(rng, 3, 50), tolerances=(1e-3, 2e-4)

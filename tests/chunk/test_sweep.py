@@ -19,6 +19,8 @@ ROWS = 32
 WITHOUT_VMAP = ("lax.ragged_dot", "lax.ragged_dot_general")
 #: Each result of these ops depends on all of their data.
 MIXING = ("clip_by_global_norm", "softmax_contrastive_loss")
+#: Each row reads a second array of the same size as the data, so chunks would save nothing.
+WITHOUT_GAIN = ("sigmoid_contrastive_loss-per_pair",)
 #: One small number for each row, from which a large array is made.
 SHIFTS = np.linspace(0, 0.01, ROWS, dtype=np.float32)
 
@@ -67,7 +69,7 @@ def test_our_ops(ops):
         return fun, (SHIFTS, data[:1], args)
 
     said = _compare_all({op.id: case(op) for op in ops if op.axes(op.data)[0] == "b"}, 1e-3, 1e-4)
-    assert set(said) == {op.id for op in ops if op.name in MIXING}, said
+    assert set(said) == {op.id for op in ops if op.name in MIXING or op.id in WITHOUT_GAIN}, said
 
 
 def _for_each_row(loss):

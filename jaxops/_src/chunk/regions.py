@@ -46,7 +46,8 @@ def _residuals(evaluation: Evaluation) -> int:
     leaves = (x for x in evaluation.nested() if not subprograms(x.equation.eqn))
     stored = (x for x in leaves if x.equation.name not in CHEAP)
     sizes = sorted(x.repeats * y.nbytes for x in stored for y in x.parts if y.view)
-    return sum(sizes[-2:] if has_own_rule(evaluation.equation.eqn) else sizes)  # a rule keeps few
+    keeps_few = has_own_rule(evaluation.equation.eqn) or is_fused_loss(evaluation.equation.eqn)
+    return sum(sizes[-2:] if keeps_few else sizes)
 
 
 @dataclass(eq=False)
@@ -170,6 +171,14 @@ def _views(variable: Variable) -> Iterator[View]:
     yield from (View.along(axes[:n], variable.shape) for n in range(2, len(axes) + 1))
 
 
+def _copied_entries(part: Part, count: int) -> int:
+    """For so many rows. A slice may cut them out of more, to which the part is broadcast first."""
+    if part.view is None:
+        return 0
+    repeats = (math.prod(x.shape) for x in part.view.moves if isinstance(x, Repeat))
+    return max([count, *repeats]) * math.prod(part.shape)
+
+
 def _is_split_within(part: Part) -> bool:
     """Whether devices share a row. The engine would undo that, and give each the whole kernel."""
     return any(part.view and not part.view.on(x.axis) for x in part.variable.splits.values())
@@ -229,11 +238,9 @@ class Family:
         region.large = region.large or set(wanted)  # a call may have a result that ignores them
         has_nonlinear_rules(program.evaluations(wanted))
         # An input that several rows share is copied for each, which must not be large itself.
-        limit = region.largest / region.count / 4
         if any(
-            math.prod(x.shape) > max(limit, x.variable.size / region.count)
+            _copied_entries(x, region.count) > max(region.largest / 4, x.variable.size)
             for x in inputs
-            if x.view
         ):
             raise Obstacle
         return region
