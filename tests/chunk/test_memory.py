@@ -131,3 +131,12 @@ def test_a_large_projection_does_not_keep_the_attention_whole():
     model = budgets.decoder(jnp.float32, 16, 2048, (1, 32_768), 128_256, scanned=True)
     loss = partial(model.loss, jax.checkpoint)
     assert all(_compiled(loss, model.args, x * MIB)[0] < 16_000 * MIB for x in (1024, 256))
+
+
+def test_an_array_that_nothing_reads_gets_no_warning():
+    def fun(x):
+        large = jnp.tanh(x)
+        jnp.tile(large, 64)
+        return large
+
+    assert _compiled(lambda x: fun(x).sum(), [jax.ShapeDtypeStruct((1024, 64), "f4")], MIB)[1] == []

@@ -21,6 +21,8 @@ WITHOUT_VMAP = ("lax.ragged_dot", "lax.ragged_dot_general")
 MIXING = ("clip_by_global_norm", "softmax_contrastive_loss")
 #: Each row reads a second array of the same size as the data, so chunks would save nothing.
 WITHOUT_GAIN = ("sigmoid_contrastive_loss-per_pair",)
+#: Their input stays whole. Two make nothing larger, and the last is chunked along its series.
+PARTLY_WHOLE = {"numpy.histogramdd", "numpy.roots", "scipy.stats.poisson.entropy"}
 #: One small number for each row, from which a large array is made.
 SHIFTS = np.linspace(0, 0.01, ROWS, dtype=np.float32)
 
@@ -88,7 +90,8 @@ def test_the_functions_of_jax(module):
         said |= _compare_all(
             {name: _for_each_row(loss) for name, (loss, _) in group.items()}, 2e-3, 2e-3
         )
-    assert not said, said
+    assert set(said) <= PARTLY_WHOLE, said
+    assert all("float32[32, 3, 3]" in x for each in said.values() for x in each)
 
 
 @pytest.mark.parametrize("name", LIBRARIES)

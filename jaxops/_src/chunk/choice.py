@@ -108,7 +108,8 @@ class Choice:
                 y for x, y in results if self._all.family.get(y) == first or x in self._all.loops
             ]
         causes, large, self.order = self._leanest()
-        self.lost = list(warn.lost_arrays(grown, large, causes, max_bytes))
+        made = {y for unit in self.order for y in unit.results}
+        self.lost = list(warn.lost_arrays(grown, large, causes, made, max_bytes))
         self.lost += warn.other_arrays(self.order, grown, graph.outputs, max_bytes)
 
     def _large(self, given_up: Collection[Variable]) -> LargeArrays:

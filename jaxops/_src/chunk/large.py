@@ -55,7 +55,7 @@ def stacked_bytes(eqn: JaxprEqn) -> int:
 
 def _is_alike(y: Variable, x: Variable, equation: Equation) -> bool:
     """Whether one array of an equation is not much smaller than another. Most slices are not."""
-    return (FAR_SMALLER if equation.name in ("slice", "split") else 2) * y.size > x.size
+    return (FAR_SMALLER if equation.name in ("slice", "split", "unstack") else 2) * y.size > x.size
 
 
 def candidates(graph: Graph, max_bytes: int) -> set[Variable]:

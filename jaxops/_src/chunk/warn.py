@@ -1,7 +1,7 @@
 """Tells the user which arrays stay whole, and why."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
@@ -58,17 +58,21 @@ def _largest(arrays: Iterable[Variable], max_bytes: int) -> list[Variable]:
 
 
 def lost_arrays(
-    before: LargeArrays, after: LargeArrays, causes: Mapping[Variable, Cause], max_bytes: int
+    before: LargeArrays,
+    after: LargeArrays,
+    causes: Mapping[Variable, Cause],
+    made: Collection[Variable],
+    max_bytes: int,
 ) -> Iterator[Lost]:
-    """One for each family of which some arrays were given up.
+    """One for each family of which some arrays were given up, and are `made` at all.
 
     An array without a cause of its own is no longer large, as it is made from one that stays whole.
     """
-    lost = [x for x in before.family if x not in after.family]
+    lost = [x for x in before.family if x not in after.family and x in made]
     for first in sorted(before.families(lost)):
         own = [x for x in lost if before.family[x] == first]
         given_up = [x for x in causes if before.family.get(x) == first]
-        for array in _largest([*given_up, *own], max_bytes):
+        for array in _largest((x for x in (*given_up, *own) if x in made), max_bytes):
             found = [causes[x] for x in (array, *(given_up or causes)) if x in causes]
             if not any(before.family.get(x) == first for x in after.family):
                 # Chunks may gain nothing only because another array is needed whole.
