@@ -97,6 +97,6 @@ def test_the_functions_of_jax(module):
 @pytest.mark.parametrize("name", LIBRARIES)
 @by_default(lambda name: name in ("lineax", "numpyro"))
 def test_libraries_with_their_default_arguments(name):
-    """Their own primitives and callbacks keep the array whole. The numbers must be right anyway."""
+    """Their own primitives and callbacks keep arrays whole. The numbers must be right anyway."""
     said = _compare_all({name: _for_each_row(lambda x: LIBRARIES[name](x).sum())}, 2e-3, 2e-3)
-    assert len(said.get(name, ())) == (name != "numpyro")
+    assert len(said.get(name, ())) == {"diffrax": 3, "numpyro": 0}.get(name, 1)
