@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 import pytest
+from jax import lax
 from ott.geometry.pointcloud import PointCloud
 from ott.solvers import linear
 
 import jaxops
 from tests.chunk.checks import MAX_BYTES, assert_chunked, compare
-from tests.helpers import close, normal, temporaries
+from tests.helpers import close, mesh, normal, temporaries
 
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest, pytest.mark.full]
 
@@ -82,3 +83,27 @@ def test_forward_mode_and_second_derivatives_follow_the_rule():
     close(
         jax.jit(lambda: derivatives(ours))(), jax.jit(lambda: derivatives(_doubled))(), 1e-3, 1e-3
     )
+
+
+def _in_a_shard_map(fun):
+    specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
+    return jax.shard_map(
+        lambda x, y: fun(x, lax.pcast(y, "data", to="varying")), mesh=mesh(data=2), **specs
+    )
+
+
+AROUND = {
+    "vmap": lambda fun: lambda x, y: jax.vmap(fun, (0, None))(jnp.stack([x, -x]), y),
+    "scan": lambda fun: (
+        lambda x, y: lax.scan(lambda x, _: (fun(x, y)[0] / 9, None), x, length=2)[0]
+    ),
+    "checkpoint": jax.checkpoint,
+    "shard_map": _in_a_shard_map,
+    "chunk": lambda fun: jaxops.chunk(fun, max_bytes=MAX_BYTES // 2),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_a_clipping_rule_under_another_transform(name):
+    x = np.concatenate([X, Y, X - Y])
+    assert compare(_clipped, x, Y, wrap=AROUND[name], tolerances=(1e-3, 1e-4))[0] == []

@@ -286,3 +286,10 @@ def test_linear_loss_with_keys_whose_noise_vmap_changes():
         return jnp.sin(logits.sum(1) + jax.vmap(random.normal)(keys))
 
     close(jaxops.linear_loss(fun, X, Y.T, keys, chunk_size=24), fun(X @ Y.T, keys), 2e-4, 2e-4)
+
+
+def test_a_zero_keeps_its_sign():
+    def negative_zeros(x, y):
+        return (-0.0 * jnp.exp(((x[:, None] - y) ** 2).sum(-1))).max(1)
+
+    assert jnp.signbit(jax.jit(jaxops.chunk(negative_zeros, max_bytes=2048))(X, Y)).all()

@@ -2,7 +2,7 @@
 
 The first attempt chunks all large arrays that can be. Where that saves too little, the next gives
 up the smallest members of the family, and so on until none is left. Each family then takes its
-leanest attempt. So a wide projection cannot keep the scores of an attention in huge chunks.
+leanest attempt. So a large projection cannot keep the scores of an attention in huge chunks.
 """
 
 import math

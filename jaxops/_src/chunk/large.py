@@ -1,5 +1,6 @@
 """Which intermediates are large, and which of them must be chunked together."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -22,6 +23,7 @@ def _explicit_parts(aval: Any) -> int:
     return math.prod(aval.sharding.mesh.shape[name] for name in splitting_axes([aval]))
 
 
+@functools.lru_cache(maxsize=1024)
 def most_bytes(aval: Any) -> int:
     """What an array takes on a device if no automatic axis splits it, or 0 if that is unknown."""
     if not hasattr(aval, "sharding") or not is_static(*aval.shape):

@@ -71,7 +71,7 @@ def _is_added_up(part: Part, region: Region) -> bool:
 def _zeros(part: Part, rows: tuple[int, ...]) -> Array:
     """Without the part's axes of length 1, for which JAX 0.10 would copy it to another layout."""
     aval, shape = part.variable.aval, (n for n in part.shape if n != 1)
-    return vary(jnp.zeros((*rows, *shape), aval.dtype), varying(aval))
+    return vary(jnp.full((*rows, *shape), -0.0, aval.dtype), varying(aval))  # 0 + -0 would be 0
 
 
 def _added(whole: Array, chunk: Array, start: Array) -> Array:
