@@ -65,6 +65,7 @@ def test_the_cpu_does_get_it():
 
 @pytest.mark.full
 @for_each()
+@by_default(lambda op: not op.is_a_costly_variant)
 def test_profiles_name_the_op_in_both_passes(op):
     text = _lowered(op, op.inputs(), "cpu").as_text(debug_info=True)
     assert f"jvp(jaxops.{op.name})" in text

@@ -122,7 +122,9 @@ def test_vmap_of_ops_with_one_argument(op):
     _check(op, "vmap")
 
 
-@for_each_group(default=lambda op: op.id == "linear_cross_entropy-mean" or not op.has_loops)
+@for_each_group(
+    default=lambda op: op.id == "linear_cross_entropy-mean" or not (op.has_loops or op.follows)
+)
 def test_hessian_needs_no_context(ops):
     """In float32, where some ops have other formulas than in float64."""
 

@@ -71,7 +71,7 @@ def test_the_functions_of_jax(part, step):
     assert compared >= (least if step == 1 else least // 6)
 
 
-@for_each_group()
+@for_each_group(default=lambda op: not op.follows)
 def test_our_ops(ops):
     for op, found in in_one_program(lambda op, args: pull(guard(op), args), ops).items():
         with naming(op):
