@@ -152,7 +152,7 @@ def test_a_training_step_across_two_processes():
     command = [sys.executable, "-m", "tests.two_processes", address]
     workers = [
         subprocess.Popen(
-            [*command, str(rank)], cwd=Path(__file__).parents[3], text=True,
+            [*command, str(rank)], cwd=Path(__file__).parents[2], text=True,
             stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         )
         for rank in range(2)
