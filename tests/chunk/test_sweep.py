@@ -1,6 +1,7 @@
 """`chunk` on programs that were not written for it: our ops, JAX's functions and libraries."""
 
 import itertools
+import re
 import warnings
 
 import jax
@@ -21,7 +22,7 @@ WITHOUT_VMAP = ("lax.ragged_dot", "lax.ragged_dot_general")
 MIXING = ("clip_by_global_norm", "softmax_contrastive_loss")
 #: Each row reads a second array of the same size as the data, so chunks would save nothing.
 WITHOUT_GAIN = ("sigmoid_contrastive_loss-per_pair",)
-#: Their input stays whole. Two make nothing larger, and the last is chunked along its series.
+#: An array of about their input's size stays whole, where chunks would not pay or cannot be had.
 PARTLY_WHOLE = {"numpy.histogramdd", "numpy.roots", "scipy.stats.poisson.entropy"}
 #: One small number for each row, from which a large array is made.
 SHIFTS = np.linspace(0, 0.01, ROWS, dtype=np.float32)
@@ -91,7 +92,7 @@ def test_the_functions_of_jax(module):
             {name: _for_each_row(loss) for name, (loss, _) in group.items()}, 2e-3, 2e-3
         )
     assert set(said) <= PARTLY_WHOLE, said
-    assert all("float32[32, 3, 3]" in x for each in said.values() for x in each)
+    assert all(re.search(r"at 1,\d{3} bytes", x) for each in said.values() for x in each)
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
