@@ -14,7 +14,8 @@ from jaxops._src.chunk import logits, tail
 from jaxops._src.chunk.cover import Unit
 from jaxops._src.chunk.inside_rules import chunked_inside
 from jaxops._src.chunk.loops import in_a_loop
-from jaxops._src.chunk.regions import Region
+from jaxops._src.chunk.nested import Nested
+from jaxops._src.chunk.regions import Bystander, Region
 from jaxops._src.chunk.scalar_rules import ScalarRule
 from jaxops._src.chunk.summary import main_array
 from jaxops._src.core.dtypes import is_inexact
@@ -38,10 +39,7 @@ def is_a_key(x: Variable) -> bool:
 
 def _at_its_line(unit: Unit) -> AbstractContextManager[Any]:
     """A profile or a report of the memory then names the user's line, and not that of `chunk`."""
-    if isinstance(unit, Equation):
-        return at_its_line(unit.path)
-    array = main_array(unit) if isinstance(unit, Region) else next(iter(unit.results), None)
-    return at_its_line(array.equation.path if array and array.equation else ())
+    return at_its_line((main_array(unit) if isinstance(unit, Region) else unit.results[0]).path)
 
 
 def _store(unit: Unit, results: Sequence[Any], arrays: _Arrays) -> None:
@@ -98,19 +96,26 @@ class PlanInterpreter:
 
     def _run(self, units: Sequence[Unit], arrays: _Arrays) -> None:
         for unit in units:
-            with _at_its_line(unit):
-                results = self._results(unit, [x.read(arrays) for x in unit.operands])
+            operands = [x.read(arrays) for x in unit.operands]
+            if isinstance(unit, Equation):
+                results = self._of_equation(unit, operands)
+            else:
+                with _at_its_line(unit):
+                    results = self._in_chunks(unit, operands)
             _store(unit, results, arrays)
 
-    def _results(self, unit: Unit, operands: list[Any]) -> Sequence[Any]:
-        if isinstance(unit, Equation):
-            if (nested := self._plan.nested_of(unit)) and nested.changes:
-                return nested(operands)
-            rebuilt = self._plan.rebuilt.get(unit)
-            with as_written(unit.eqn), _at_its_line(unit):
-                if unit in self._plan.rules:
-                    return chunked_inside(self._plan.undifferentiated, unit.eqn, operands)
-                return rebuilt(operands) if rebuilt else evaluate(unit.eqn, *operands)
+    def _of_equation(self, equation: Equation, operands: list[Any]) -> Sequence[Any]:
+        if (nested := self._plan.nested_of(equation)) and nested.changes:
+            return nested(operands)
+        rebuilt = self._plan.rebuilt.get(equation)
+        with as_written(equation.eqn), at_its_line(equation.path):
+            if equation in self._plan.rules:
+                return chunked_inside(self._plan.undifferentiated, equation.eqn, operands)
+            return rebuilt(operands) if rebuilt else evaluate(equation.eqn, *operands)
+
+    def _in_chunks(
+        self, unit: Region | Bystander | ScalarRule | Nested, operands: list[Any]
+    ) -> Sequence[Any]:
         if isinstance(unit, ScalarRule):
             return unit(self._plan.undifferentiated, operands)
         if not isinstance(unit, Region):

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxops._src.chunk.loops import scan_in_chunks
 from jaxops._src.chunk.producers import Producers
 from jaxops._src.guard.primitive import with_other_program
-from jaxops._src.jaxprs.control_flow import Subprogram, rebuild, subprograms
+from jaxops._src.jaxprs.control_flow import Subprogram, rebuild, rebuild_scan, subprograms
 from jaxops._src.jaxprs.rewriting import ClosedJaxpr, as_written, evaluate, opened, traced
 from jaxops._src.rows.graph import Equation, Variable
 
@@ -123,7 +123,10 @@ class Nested:
             if self.equation.name == "guard":
                 return with_other_program(eqn, lambda *xs: self.plans[0](xs), given)
             if self.recomputes:
-                return self._scan(lambda inputs: run(self._subs[0], shared, inputs), given)
+                (body,) = self._subs
+                return rebuild_scan(
+                    eqn.params, lambda xs: run(body, shared, xs), body, given, self._scan
+                )
             return rebuild(eqn, run, given, shared)
 
     def _solve(self, shared: list[Array], given: list[Any]) -> list[Array]:
@@ -144,28 +147,21 @@ class Nested:
             self.equation.eqn.replace(params=params | changes), *itertools.chain(*consts), *sides
         )
 
-    def _scan(self, body: Callable[[list[Any]], list[Array]], given: list[Any]) -> list[Array]:
-        (sub,), params = self._subs, self.equation.eqn.params
-        carry, rows = ([given[i] for i in places] for places in (sub.carried, sub.rows))
-
-        def iteration(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
-            results = body([*given[: sub.carried.start], *carry, *rows])
-            return results[: len(carry)], results[len(carry) :]
-
-        step = jax.checkpoint(iteration, prevent_cse=params["unroll"] != 1)
-        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+    def _scan(
+        self, iteration: Any, carry: Any, rows: Any, *, length: int, reverse: bool, unroll: int
+    ) -> tuple[list[Array], list[Array]]:
+        """`lax.scan`, with checkpoints."""
+        step = jax.checkpoint(iteration, prevent_cse=unroll != 1)
         if self.recomputes is Recomputes.ITERATIONS:
-            carry, rows = lax.scan(step, carry, rows, **options)
-            return [*carry, *rows]
+            return lax.scan(step, carry, rows, length, reverse, unroll)
 
         def in_order(arrays: list[Array]) -> list[Array]:
-            return [jnp.flip(x, 0) for x in arrays] if params["reverse"] else arrays
+            return [jnp.flip(x, 0) for x in arrays] if reverse else arrays
 
         @jax.checkpoint
         def block(carry: list[Array], own: Any) -> tuple[list[Array], list[Array]]:
-            return lax.scan(step, carry, own[0], len(own[1]), unroll=params["unroll"])
+            return lax.scan(step, carry, own[0], len(own[1]), unroll=unroll)
 
-        length = params["length"]
         each = in_order(rows), jnp.zeros((length, 0))  # which tells a block its length
         carry, rows = scan_in_chunks(block, carry, each, length, math.isqrt(length))
-        return [*carry, *in_order(rows)]
+        return carry, in_order(rows)

@@ -109,10 +109,7 @@ def chunked_arrays(plan: "JaxprPlan", step: AnyJaxpr, platform: str) -> Iterator
     """One for each region of a plan that ran while the step was traced."""
     for own, region in regions_of(plan):
         array, limit = main_array(region), own.settings.max_bytes
-        filename, line = file_and_line(array.equation.path if array.equation else ()) or (
-            None,
-            None,
-        )
+        filename, line = file_and_line(array.path) or (None, None)
         chunks = (
             _chunks_on_the_engine(region, step, platform)
             if region.logits

@@ -20,7 +20,7 @@ Cause = tuple[Variable, Obstacle | None]
 
 
 def _name(array: Variable) -> str:
-    line = line_of(array.equation.path if array.equation else ())
+    line = line_of(array.path)
     return f"the array {array.aval.dtype}{list(array.shape)}{line}"
 
 

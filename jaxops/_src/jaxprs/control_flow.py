@@ -213,7 +213,7 @@ def rebuild(
     name, params, subs = eqn.primitive.name, eqn.params, subprograms(eqn)
     inputs = [operands[i] for i in subs[-1].operands]
     if name == "scan":
-        return _rebuild_scan(params, partial(run, subs[0], shared), subs[0], inputs)
+        return rebuild_scan(params, partial(run, subs[0], shared), subs[0], inputs)
     if name == "shard_map":
         on_devices = jax.shard_map(
             lambda shared, *inputs: tuple(run(subs[0], shared, list(inputs))),
@@ -240,19 +240,22 @@ def _placed(trees: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
     return list(map(place, trees, shardings))
 
 
-def _rebuild_scan(
+def rebuild_scan(
     params: dict[str, Any],
     body: Callable[[list[Any]], list[Any]],
     sub: Subprogram,
     inputs: list[Any],
+    scan: Callable[..., Any] = lax.scan,
 ) -> list[Any]:
+    """The results of a `scan` with another body. `scan` is called as `lax.scan` is."""
+
     def iteration(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
         results = body([*inputs[: sub.carried.start], *carry, *rows])
         return results[: len(carry)], results[len(carry) :]
 
     carry, rows = ([inputs[i] for i in positions] for positions in (sub.carried, sub.rows))
     options = {key: params[key] for key in ("length", "reverse", "unroll")}
-    carry, rows = lax.scan(iteration, carry, rows, **options)
+    carry, rows = scan(iteration, carry, rows, **options)
     return [*carry, *rows]
 
 

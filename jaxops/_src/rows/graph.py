@@ -51,6 +51,11 @@ class Variable:
         """The number of entries."""
         return math.prod(self.shape)
 
+    @property
+    def path(self) -> tuple[JaxprEqn, ...]:
+        """That of the equation that makes it. An input or a constant has none."""
+        return self.equation.path if self.equation else ()
+
     def read(self, arrays: Mapping["Variable", Any]) -> Any:
         """Its array, given those of the inputs and of the results so far."""
         return self.known if self.known is not None and self not in arrays else arrays[self]
