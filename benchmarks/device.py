@@ -11,8 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-_TESTS = [
-    "tests/contract/test_accuracy.py::test_value_and_slope_are_within_the_promised_ulp",
+TESTS = [
+    "tests/contract/test_accuracy.py::test_value_and_derivative_are_within_the_promised_ulp",
     "tests/contract/test_values.py::test_half_precision_is_rounded_once",
     "tests/contract/test_values.py::test_finite_input_gives_no_nan",
     "tests/contract/test_values.py::test_masked_entries_might_as_well_be_absent",
@@ -40,7 +40,7 @@ def main() -> int:
 
     # One process owns a TPU; a GPU is shared.
     workers = 0 if importlib.util.find_spec("libtpu") else min(8, os.cpu_count() or 1)
-    pytest = ["pytest", "-q", "--tb=short", f"-n{workers}", *_TESTS, *["--full"] * (not args.quick)]
+    pytest = ["pytest", "-q", "--tb=short", f"-n{workers}", *TESTS, *["--full"] * (not args.quick)]
     tests = subprocess.run(["timeout", "-sINT", str(_TEST_SECONDS), sys.executable, "-m", *pytest])
 
     race = [sys.executable, "-m", "benchmarks", "--sizes", "32M", "--dtypes", "bfloat16"]

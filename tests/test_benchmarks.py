@@ -1,6 +1,7 @@
 """The benchmark's own logic. No test here depends on a time."""
 
 import dataclasses
+import importlib
 import re
 import sys
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks import accuracy, report
+from benchmarks import accuracy, device, report
 from benchmarks.cases import CASES
 from benchmarks.chart import chart
 from benchmarks.chunked import CHUNKED
@@ -21,6 +22,13 @@ from benchmarks.summary import summary
 from tests.table import OPS
 
 SIGMOID = next(case for case in CASES if case.op == "sigmoid")
+
+
+@pytest.mark.parametrize("entry", device.TESTS)
+def test_the_tests_for_an_accelerator_exist(entry):
+    file, _, name = entry.partition(".py")
+    module = importlib.import_module(file.replace("/", "."))
+    assert not name or hasattr(module, name.removeprefix("::"))
 
 
 def test_every_rule_is_raced():
