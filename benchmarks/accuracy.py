@@ -37,14 +37,14 @@ class Curve:
     name: str
     op: Callable[[Any], Any]
     stock: Callable[[Any], Any]
-    #: The value and the slope in NumPy, in a form that does not cancel.
+    #: The value and the derivative in NumPy, in a form that does not cancel.
     exact: Callable[[Floats], tuple[Floats, Floats]]
     domain: tuple[float, float] = (-np.inf, np.inf)
-    #: Where the slope crosses zero, how far "next to" reaches, and the size of its terms there.
+    #: Where the derivative is 0, how far "next to" reaches, and the size of its terms there.
     crossing: tuple[float, float, float] | None = None
-    #: Whether the slope is clipped to ±1/tiny, as the log loss's is.
+    #: Whether the derivative is clipped to ±1/tiny, as the log loss's is.
     clipped: bool = False
-    #: Whether the slope keeps crossing zero beyond ±1, between terms of the size of `1 / x`.
+    #: Whether the derivative keeps crossing zero beyond ±1, between terms of the size of `1 / x`.
     oscillates: bool = False
 
 
@@ -233,7 +233,7 @@ def inputs(dtype: Any) -> Floats:
 
 
 def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats, Floats, Floats]:
-    """The inputs in the curve's domain, and the errors in ulp of `fun`'s value and slope."""
+    """The inputs in the curve's domain, and the errors in ulp of `fun`'s value and derivative."""
     x = inputs(dtype)
     wide = as_float64(x)
     # XLA may read a subnormal float32 or bfloat16 as zero, so those have no one right answer.
@@ -241,22 +241,23 @@ def errors(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> tuple[Floats,
     inside = ~subnormal & ~(wide < curve.domain[0]) & ~(wide > curve.domain[1])
     x, wide = x[inside], wide[inside]
     with np.errstate(all="ignore"):
-        value, slope = curve.exact(wide)
+        value, derivative = curve.exact(wide)
     if curve.clipped and fun is curve.op:
         steepest = 1 / float(jnp.finfo(dtype).tiny)
-        slope = np.clip(slope, -steepest, steepest)
+        derivative = np.clip(derivative, -steepest, steepest)
     center, reach, size = curve.crossing or (0.0, 0.0, 0.0)
     floor = np.where((wide > center - reach) & (wide < center + reach), size, 0.0)
     if curve.oscillates:
         floor = (abs(wide) > 1) / np.fmax(abs(wide), 1)
     found = value_and_derivative(fun, x)
-    return wide, ulp_error(found[0], value), ulp_error(found[1], slope, floor)
+    return wide, ulp_error(found[0], value), ulp_error(found[1], derivative, floor)
 
 
 def _summary(curve: Curve, fun: Callable[[Any], Any], dtype: Any) -> str:
     """One cell of the table."""
     x, *both = errors(curve, fun, dtype)
-    counted = ~np.isnan(x) & ~((x == 0) & np.signbit(x))  # the slope at -0.0 may take either sign
+    # The derivative at -0.0 may take either sign.
+    counted = ~np.isnan(x) & ~((x == 0) & np.signbit(x))
     both = [error[counted] for error in both]
     worst = [np.nanmax(error) for error in both]
     nans = sum(int(np.isnan(error).sum()) for error in both)

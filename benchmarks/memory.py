@@ -19,7 +19,7 @@ from benchmarks.chunked import CHUNKED, Sizes
 from benchmarks.report import number, table
 from benchmarks.unchanged import AGAINST_A_LOOP, PLAIN
 
-_LANES = 8
+_BATCH_ELEMENTS = 8
 _GROWTH = [(1, 1), (10, 1), (1, 10), (10, 10)]
 
 
@@ -36,7 +36,7 @@ def _in_parts(mapper: Callable[..., Any], fun: Function, case: Case, sizes: Size
 
     def mapped(*args: Any) -> Any:
         pairs = list(zip(args, split, strict=True))
-        parts = [x.reshape(_LANES, -1, *x.shape[1:]) if s else None for x, s in pairs]
+        parts = [x.reshape(_BATCH_ELEMENTS, -1, *x.shape[1:]) if s else None for x, s in pairs]
         return mapper(
             lambda part: fun(*(a if p is None else p for a, p in zip(args, part, strict=True))),
             parts,
@@ -75,7 +75,7 @@ def on_two_devices(fun: Function, case: Case, sizes: Sizes) -> int:
 
 
 def with_few_tokens(fun: Function, case: Case, sizes: Sizes) -> int:
-    return plainly(fun, case, sizes._replace(tokens=sizes.tokens // _LANES))
+    return plainly(fun, case, sizes._replace(tokens=sizes.tokens // _BATCH_ELEMENTS))
 
 
 #: Each is `(fun, case, sizes) -> bytes`.

@@ -86,10 +86,10 @@ def _quantized() -> Case:
     return replace(_head("frozen, int8", SMALL, learned=1), inputs=inputs)
 
 
-def _in_eight_lanes(fun: Function) -> Function:
+def _under_a_vmap_of_eight(fun: Function) -> Function:
     def mapped(hidden: Any, kernel: Any, targets: Any) -> Any:
-        lanes = hidden.reshape(8, -1, hidden.shape[-1]), kernel, targets.reshape(8, -1)
-        return jax.vmap(fun, (0, None, 0))(*lanes).mean()
+        batched = hidden.reshape(8, -1, hidden.shape[-1]), kernel, targets.reshape(8, -1)
+        return jax.vmap(fun, (0, None, 0))(*batched).mean()
 
     return mapped
 
@@ -156,8 +156,8 @@ MODELS = [
     _head("small, frozen, per token", SMALL, _EACH, learned=1),
     _head("small, frozen, checkpoint", SMALL, learned=1, wrap=jax.checkpoint),
     _head("small, evaluation", SMALL, learned=0),
-    _head("small, evaluation, vmap", SMALL, learned=0, wrap=_in_eight_lanes),
-    _head("small, mean, vmap", SMALL, wrap=_in_eight_lanes),
+    _head("small, evaluation, vmap", SMALL, learned=0, wrap=_under_a_vmap_of_eight),
+    _head("small, mean, vmap", SMALL, wrap=_under_a_vmap_of_eight),
     _smoothed(),
     _quantized(),
 ]

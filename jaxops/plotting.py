@@ -113,21 +113,21 @@ def plot_error(
     points = _points("plot_error", x, dtype)
     wide = as_float64(points)
     results = _evaluate("plot_error", op, compare, points)
-    value, slope, noise = _truth(reference, wide)
+    value, derivative, noise = _truth(reference, wide)
     floor = noise / float(jnp.finfo(dtype).eps)
-    unsure = floor > np.maximum(np.abs(slope), absolute_below(dtype))
+    unsure = floor > np.maximum(np.abs(derivative), absolute_below(dtype))
     figure = draw.two_panels("plot_error", points.dtype.name, ("error (ulp)",) * 2)
-    for panel, (axes, exact) in enumerate(zip(figure.axes, (value, slope), strict=True)):
+    for panel, (axes, exact) in enumerate(zip(figure.axes, (value, derivative), strict=True)):
         if np.abs(wide[np.isfinite(wide)]).max() > 1000:
             draw.show_whole_range(axes)
         positions = draw.place(axes, wide)
         for row, (label, both) in enumerate(results):
-            error = ulp_error(both[panel], exact, floor if exact is slope else 0.0)
+            error = ulp_error(both[panel], exact, floor if exact is derivative else 0.0)
             error = np.where(np.isnan(exact), 0, error)  # where the reference itself gives up
-            known = np.where(unsure & (error <= 1), np.nan, error) if exact is slope else error
+            known = np.where(unsure & (error <= 1), np.nan, error) if exact is derivative else error
             draw.line(axes, *draw.envelope(axes, positions, known), row, label)
             draw.mark(axes, positions, error, row, label)
-        if exact is slope and unsure.any():
+        if exact is derivative and unsure.any():
             draw.shade(axes, positions, unsure, "the reference's derivative cannot be trusted")
         draw.show_errors(axes)
     return draw.with_legend(figure)
@@ -229,8 +229,8 @@ def _truth(reference: Any, x: Floats) -> tuple[Floats, Floats, Floats | float]:
         if np.shape(found) != x.shape:
             raise ValueError("plot_error: `reference` must return one number for each point of x")
         try:
-            value, slope = value_and_derivative(reference, x)
-            return value, slope, 4 * eps * np.minimum(np.abs(value), 1)
+            value, derivative = value_and_derivative(reference, x)
+            return value, derivative, 4 * eps * np.minimum(np.abs(value), 1)
         except (TypeError, ValueError):  # JAX cannot trace it
             scale = power_of_two(x)
             difference = central_difference(lambda t: as_float64(reference(x + t * scale)))

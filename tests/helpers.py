@@ -65,7 +65,7 @@ def exactly(fun, *vectors, g=1):
     with mp.workdps(100):
         vectors = [[mp.mpf(float(x)) for x in np.float32(vector)] for vector in vectors]
 
-        def slope(k, i):
+        def derivative(k, i):
             def moved(x):
                 return fun(
                     *vectors[:k], [*vectors[k][:i], x, *vectors[k][i + 1 :]], *vectors[k + 1 :]
@@ -73,8 +73,10 @@ def exactly(fun, *vectors, g=1):
 
             return float(g * mp.diff(moved, vectors[k][i]))
 
-        slopes = [[slope(k, i) for i in range(len(vector))] for k, vector in enumerate(vectors)]
-        return float(fun(*vectors)), *slopes
+        derivatives = [
+            [derivative(k, i) for i in range(len(vector))] for k, vector in enumerate(vectors)
+        ]
+        return float(fun(*vectors)), *derivatives
 
 
 def log_softmax(x):

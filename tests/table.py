@@ -39,7 +39,7 @@ class Op:
     fill: float = 0.0
     #: Whether the result is float32 at least.
     wide: bool = False
-    #: Whether a zero cotangent cancels a slope that is not finite.
+    #: Whether a zero cotangent cancels a derivative that is not finite.
     guarded: bool = True
     #: Whether the op has a backward rule, or only composes JAX's.
     has_rule: bool = True

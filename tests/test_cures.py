@@ -54,9 +54,9 @@ def _edge(name, *rest):
     return Case(AT_THE_EDGE[name], *rest)
 
 
-def _under_a_where(name, stock, ours, slope):
+def _under_a_where(name, stock, ours, derivative):
     programs = (grad(_where_positive(f)) for f in (stock, ours))
-    return Case(UNDER_A_WHERE[name], *programs, X, [slope, 0, 0])
+    return Case(UNDER_A_WHERE[name], *programs, X, [derivative, 0, 0])
 
 
 def _mask_twice(x):

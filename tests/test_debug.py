@@ -215,7 +215,7 @@ def test_a_model_may_branch_on_a_float_and_a_batch_may_hold_names():
     _found(Model.__call__, Model(0.5), {"x": X, "names": np.array(["a", "b", "c"])})
 
 
-def test_a_flax_model_keeps_its_state():
+def test_an_nnx_model_keeps_its_state():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     @nnx.jit
@@ -229,7 +229,7 @@ def test_a_flax_model_keeps_its_state():
     assert model.mean[0] == 0
 
 
-def test_what_a_step_updates_in_place_is_an_output():
+def test_what_an_nnx_step_updates_in_place_is_an_output():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     model.mask, model.key = nnx.Variable(jnp.array([0, -inf])), nnx.Variable(jax.random.key(0))
@@ -318,7 +318,7 @@ def test_a_ref_is_refused_and_left_as_it_was():
     ],
 )
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_a_slope_is_named_for_the_function_on_the_line(f, x, name, wrap):
+def test_a_derivative_is_named_for_the_function_on_the_line(f, x, name, wrap):
     finding = find_nan(jax.grad(wrap(f)), x)
     assert f"The derivative of `{name}` is" in finding.cause
     assert "jaxops" not in finding.cure
@@ -359,8 +359,8 @@ ZEROS = {
     "layers": (lambda w: jnp.tanh(jnp.tanh(jnp.diag(jnp.log(X)) @ w) * w)[0], True),
     "forces": (lambda x: jax.grad(lambda x: (jnp.abs(x) ** 1.5).sum())(x)[0], True),
     "pole": (lambda x: jnp.sqrt(jnp.abs(x)).sum(), False),
-    "zero slope": (lambda x: jnp.sqrt(x[2] * x[2]), True),
-    "zero slope in a rule": (lambda x: jnp.sqrt(jaxops.squared_norm(x[2:])), True),
+    "zero derivative": (lambda x: jnp.sqrt(x[2] * x[2]), True),
+    "zero derivative in a rule": (lambda x: jnp.sqrt(jaxops.squared_norm(x[2:])), True),
     "both kinds": (lambda x: jnp.sqrt(0 * x)[1], True),
     "a computed zero": (lambda x: jnp.cos(jnp.sqrt(x[2])), False),
     "a mixture": (lambda x: jax.nn.logsumexp(jnp.log(x[::2])), False),
@@ -565,7 +565,7 @@ def _quaternion(w):
         (jax.grad(lambda w: jax.nn.logsumexp(jnp.log(w) + 2 * jnp.arange(2))), [1.0, 0], "7.389"),
         (jax.grad(lambda x: jnp.cbrt(x**3).sum()), [0.0], "1"),
     ],
-    ids=["kernel", "rotation", "mixture", "zero slope"],
+    ids=["kernel", "rotation", "mixture", "zero derivative"],
 )
 def test_no_cure_is_offered_that_misses_the_limit(program, x, limit):
     finding = find_nan(program, jnp.array(x))

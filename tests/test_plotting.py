@@ -97,7 +97,7 @@ def test_it_marks_where_the_reference_has_the_same_fault():
     def exact(x):
         return special.expit(x), special.expit(x) * special.expit(-x)
 
-    x = [0, 1, 50, 60]  # in float64 too, the stock slope is 0 from about 37
+    x = [0, 1, 50, 60]  # in float64 too, the stock derivative is 0 from about 37
     doubtful, sure = (plot_error(jax.nn.sigmoid, f, x=x).axes[1] for f in (jax.nn.sigmoid, exact))
     assert ["trusted" in each.get_label() for each in doubtful.collections] == [True]
     equal(np.isnan(doubtful.lines[0].get_ydata()), [0, 0, 1, 1])

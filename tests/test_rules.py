@@ -158,7 +158,7 @@ def test_refusals(call, message):
         call()
 
 
-def test_lanes_of_an_argument_that_the_value_ignores():
+def test_vmap_of_an_argument_that_the_value_ignores():
     x = jnp.array([1.0, 2.0, 3.0])
     op = rules.define(lambda x: (jnp.zeros(()), None), lambda g, _, x: (g * x,))
     equal(jax.grad(lambda x: jax.vmap(op)(x).sum())(x), x)

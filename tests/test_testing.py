@@ -108,7 +108,7 @@ def test_refusals(call, message):
         call()
 
 
-def _scaled_slope(op, factor):
+def _scaled_derivative(op, factor):
     return _rule(op, lambda g, x: (factor * jax.vjp(op, x)[1](g)[0],))
 
 
@@ -126,4 +126,4 @@ def _scaled_slope(op, factor):
 )
 def test_the_step_suits_the_point(op, x, wrong):
     check_rule(op, x, skip="zero_cotangent")
-    assert "gradient" in _failures(_scaled_slope(op, wrong), x)
+    assert "gradient" in _failures(_scaled_derivative(op, wrong), x)

@@ -22,7 +22,7 @@ pytestmark = [
 ]
 
 Y, ZERO, CORNER = np.float32([0.5, 2, 3]), jnp.zeros(3), jnp.array([1.0, 0, 0])
-SLOPE = (Y**2 / 2 - Y).sum()
+DERIVATIVE = (Y**2 / 2 - Y).sum()
 
 
 def _pareto(k, threshold=1e-4):
@@ -72,14 +72,14 @@ _in_a_rule = jax.custom_jvp(lambda k: _safe_pareto(k))
 _in_a_rule.defjvp(partial(jax.jvp, _safe_pareto))
 
 HIDDEN = {
-    "guarded": (jaxops.guard(_pareto), 0.0, SLOPE),
-    "off centre": (_pareto, 2e-5, SLOPE),
-    "a wide threshold": (partial(_safe_pareto, threshold=1e-3), 0.0, SLOPE),
-    "a tiny threshold": (partial(_safe_pareto, threshold=1e-9), 0.0, SLOPE),
-    "one entry": (jax.vmap(_safe_pareto), jnp.array([0.3, 0, -0.1]), SLOPE),
-    "scan": (lambda k: lax.map(_safe_pareto, k).sum(), jnp.array([0.3, 0]), SLOPE),
+    "guarded": (jaxops.guard(_pareto), 0.0, DERIVATIVE),
+    "off centre": (_pareto, 2e-5, DERIVATIVE),
+    "a wide threshold": (partial(_safe_pareto, threshold=1e-3), 0.0, DERIVATIVE),
+    "a tiny threshold": (partial(_safe_pareto, threshold=1e-9), 0.0, DERIVATIVE),
+    "one entry": (jax.vmap(_safe_pareto), jnp.array([0.3, 0, -0.1]), DERIVATIVE),
+    "scan": (lambda k: lax.map(_safe_pareto, k).sum(), jnp.array([0.3, 0]), DERIVATIVE),
     "cond": (_in_a_cond, 0.0, 0.5),
-    "rule": (_in_a_rule, 0.0, SLOPE),
+    "rule": (_in_a_rule, 0.0, DERIVATIVE),
     "two comparisons": (_between, 0.0, 0.5),
     "one side": (_annuity, 0.0, -2),
     "curvature": (jax.grad(_sinc), 0.0, -1 / 3),
@@ -89,15 +89,15 @@ HIDDEN = {
 }
 
 
-def _found(finding, slope):
+def _found(finding, derivative):
     assert linecache.getline(finding.filename, finding.line).endswith("# here\n"), finding
     assert "threshold" in finding.cause
-    close([finding.autodiff, finding.differences], [0, slope], 2e-3, 0)
+    close([finding.autodiff, finding.differences], [0, derivative], 2e-3, 0)
 
 
 def test_a_fallback_hides_a_derivative_from_neither_finder():
     finding = find_wrong_gradient(_safe_pareto, 0.0)
-    _found(finding, SLOPE)
+    _found(finding, DERIVATIVE)
     assert "is 0 here, and 1.125 on both sides" in finding.cause
     finding = find_nan(jax.grad(_pareto), 0.0)
     assert "`result` is 1.125, where cancelling the NaN would give 0" in finding.cause
@@ -106,9 +106,9 @@ def test_a_fallback_hides_a_derivative_from_neither_finder():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("fun", "x", "slope"), HIDDEN.values(), ids=HIDDEN)
-def test_each_kind_of_fallback(fun, x, slope):
-    _found(find_wrong_gradient(fun, x), slope)
+@pytest.mark.parametrize(("fun", "x", "derivative"), HIDDEN.values(), ids=HIDDEN)
+def test_each_kind_of_fallback(fun, x, derivative):
+    _found(find_wrong_gradient(fun, x), derivative)
 
 
 @pytest.mark.oldest
@@ -119,8 +119,8 @@ def test_a_mixture_weight_of_zero_in_numpyro():
 
     # The weights are normalised, so the second adds its density and takes away the first's.
     finding = find_wrong_gradient(log_density, jnp.array([1.0, 0.0]))
-    slope = stats.norm.pdf(1.5, 2) / stats.norm.pdf(1.5) - 1
-    close([finding.autodiff, finding.differences], [0, slope], 1e-3, 0)
+    derivative = stats.norm.pdf(1.5, 2) / stats.norm.pdf(1.5) - 1
+    close([finding.autodiff, finding.differences], [0, derivative], 1e-3, 0)
     assert "`args[0][1]`" in finding.cause
     assert "weights=" in finding.cure
     assert find_wrong_gradient(log_density, jnp.array([0.75, 0.25])) is None

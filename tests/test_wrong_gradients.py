@@ -158,8 +158,10 @@ def test_a_wrong_rule(with_rule):
         y = with_rule(factor)(x)  # here
         return jnp.tanh(w).sum() + y[1]
 
-    slope = np.cos(-1)
-    finding = _found(partial(loss, 1.1), X, X, says="custom rule", numbers=[1.1 * slope, slope])
+    derivative = np.cos(-1)
+    finding = _found(
+        partial(loss, 1.1), X, X, says="custom rule", numbers=[1.1 * derivative, derivative]
+    )
     assert "`args[1][1]`" in finding.cause
     assert find_wrong_gradient(partial(loss, 1), X, X) is None
 
@@ -309,15 +311,15 @@ def test_ldexp_at_zero_is_a_finding_only_where_jax_has_it_wrong():
     def times_eight(x):
         return jnp.ldexp(x, 3)
 
-    finding, slope = find_wrong_gradient(times_eight, 0.0), jax.grad(times_eight)(0.0)
-    if slope == 8:
+    finding, derivative = find_wrong_gradient(times_eight, 0.0), jax.grad(times_eight)(0.0)
+    if derivative == 8:
         assert finding is None
     else:
-        assert (finding.autodiff, finding.differences) == (slope, 8)
+        assert (finding.autodiff, finding.differences) == (derivative, 8)
         assert "only at this point" in finding.cause
 
 
-def test_a_flax_model_keeps_its_state():
+def test_an_nnx_model_keeps_its_state():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     assert find_wrong_gradient(lambda model, x: model(x) ** 3, model, X[:, None]) is None

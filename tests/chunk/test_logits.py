@@ -60,8 +60,8 @@ def _with_z_loss(logits, targets):
 def _with_z_loss_backward(saved, g):
     """It ignores one cotangent, and doubles the true gradient, so that it shows."""
     logits, targets = saved
-    slope = (1 + 0.2 * logsumexp(logits, -1, keepdims=True)) * jax.nn.softmax(logits) - targets
-    return 2 * g[0][..., None] * slope, -g[0][..., None] * logits
+    derivative = (1 + 0.2 * logsumexp(logits, -1, keepdims=True)) * jax.nn.softmax(logits) - targets
+    return 2 * g[0][..., None] * derivative, -g[0][..., None] * logits
 
 
 _with_z_loss.defvjp(lambda *args: (_with_z_loss(*args), args), _with_z_loss_backward)

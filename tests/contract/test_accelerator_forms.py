@@ -1,6 +1,6 @@
 """The contract holds in the forms that a fused loss mostly takes on a GPU or TPU.
 
-Those need bfloat16 and the default matmul precision: one pass, kept slopes and narrow products.
+One pass, saved derivatives and narrow products need bfloat16 and the default matmul precision.
 """
 
 from functools import partial
@@ -116,8 +116,8 @@ class TestAcceleratorForms:
 
             return jax.vmap(looped)
 
-        lanes = jax.tree.map(lambda *x: np.stack(x), _inputs(op), _inputs(op, 1))
-        _assert_accurate(run(composed(op), lanes), run_in_float64(composed(op.stock), lanes))
+        stacked = jax.tree.map(lambda *x: np.stack(x), _inputs(op), _inputs(op, 1))
+        _assert_accurate(run(composed(op), stacked), run_in_float64(composed(op.stock), stacked))
 
     @_each(lambda op: op.name in ("linear_cross_entropy", "linear_loss"))
     @pytest.mark.full

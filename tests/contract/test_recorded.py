@@ -67,7 +67,7 @@ def test_the_default_follows_the_source_where_it_is_right(case):
         found = ours[tuple(json.loads(index or "[]"))] if index else ours.reshape(())
         if np.isfinite(float(true)):
             close(found, float(true), 2e-5, 0)
-        else:  # the target's slope at a pole, which the clamp on p keeps finite
+        else:  # the target's derivative at a pole, which the clamp on p keeps finite
             assert np.isfinite(found)
             assert np.sign(found) == np.sign(float(true))
 

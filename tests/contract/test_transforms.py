@@ -30,20 +30,20 @@ pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.full, one_ro
 LOOSE = (1e-4, 2e-5)  # float32 sums of a few dozen terms that partly cancel
 
 
-def _lanes(op):
+def _stacked(op):
     """Two values for each argument, the labels and the mask among them."""
-    lanes = jax.tree.map(lambda *x: np.stack(x), op.inputs(), op.inputs(seed=1))
+    stacked = jax.tree.map(lambda *x: np.stack(x), op.inputs(), op.inputs(seed=1))
     rng = np.random.default_rng(0)
     if op.labels:
-        lanes["labels"] = rng.integers(SIZES["v"], size=(2, SIZES["b"]))
+        stacked["labels"] = rng.integers(SIZES["v"], size=(2, SIZES["b"]))
     if op.mask:
-        lanes["where"] = rng.uniform(size=(2, *shape(sorted(op.mask)))) < 0.8
-    return lanes
+        stacked["where"] = rng.uniform(size=(2, *shape(sorted(op.mask)))) < 0.8
+    return stacked
 
 
 def _mappings():
     for op in OPS:
-        names = tuple(_lanes(op))
+        names = tuple(_stacked(op))
         if len(names) == 1:
             continue  # `check_rule` maps these
         labels = {names: "all", names[1:]: "others"} | {(name,): name for name in names}
@@ -56,7 +56,7 @@ def _with_gradients(op, fun, given, g):
     return y, vjp(g)[0]
 
 
-_one_lane = jax.jit(_with_gradients, static_argnums=(0, 1))  # compiled once for all mappings
+_one_element = jax.jit(_with_gradients, static_argnums=(0, 1))  # compiled once for all mappings
 
 
 def _is_mapped_by_default(op, mapped):
@@ -66,19 +66,19 @@ def _is_mapped_by_default(op, mapped):
     """
     if op.id == "linear_cross_entropy-mean" or (op.leads and not op.has_loops):
         return True
-    return not op.elementwise and mapped == tuple(_lanes(op))[1:]
+    return not op.elementwise and mapped == tuple(_stacked(op))[1:]
 
 
 @pytest.mark.parametrize(("op", "mapped"), list(_mappings()))
 @by_default(_is_mapped_by_default)
 def test_both_orders_of_vmap_and_grad_match_a_loop(op, mapped):
-    lanes = _lanes(op)
-    given = {k: x if k in mapped else x[0] for k, x in lanes.items() if k in (*op.args, *mapped)}
+    stacked = _stacked(op)
+    given = {k: x if k in mapped else x[0] for k, x in stacked.items() if k in (*op.args, *mapped)}
     in_axes = {k: 0 if k in mapped else None for k in given}
     g = np.float32(np.random.default_rng(1).normal(size=(2, *shape(op.out))))
 
     each = ({k: x[i] if k in mapped else x for k, x in given.items()} for i in (0, 1))
-    loop = map(partial(_one_lane, op, op), each, g)
+    loop = map(partial(_one_element, op, op), each, g)
     y, grads = jax.tree.map(lambda *x: np.stack(x), *loop)
     summed = {k: x if k in mapped else x.sum(0) for k, x in grads.items()}
 
@@ -117,7 +117,7 @@ def test_second_derivatives_match_finite_differences(op, x64):
     _check(op, "second_derivative")
 
 
-@for_each_frame(lambda op: len(_lanes(op)) == 1)
+@for_each_frame(lambda op: len(_stacked(op)) == 1)
 def test_vmap_of_ops_with_one_argument(op):
     _check(op, "vmap")
 

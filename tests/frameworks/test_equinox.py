@@ -97,7 +97,7 @@ def test_checkpoints_load_in_both_directions(tmp_path):
         assert eqx.tree_equal(loaded, model(target, 0))
 
 
-def test_mapped_lanes_share_one_gradient_in_float32():
+def test_batch_elements_share_one_gradient_in_float32():
     def model(table, norm):
         return jax.vmap(table)(jnp.zeros(4096, int)) + jax.vmap(norm)(jnp.ones((4096, 8), half))
 

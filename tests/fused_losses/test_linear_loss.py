@@ -357,16 +357,16 @@ def test_a_closure_under_shard_map_with_a_cotangent_for_each_device(batch, check
 def test_a_closure_that_alone_varies_across_devices(rng):
     hidden, kernel, t = normal(rng, 5, 3), normal(rng, 3, 4), normal(rng, 4, 1)
 
-    def lane(head, hidden, t):
+    def element(head, hidden, t):
         return head(lambda z: jnp.sin(z * t).sum(-1), hidden, kernel)[None]
 
     ours = jax.shard_map(
-        partial(lane, partial(linear_loss, chunk_size=2)),
+        partial(element, partial(linear_loss, chunk_size=2)),
         mesh=mesh(x=4),
         in_specs=(P(), P("x")),
         out_specs=P("x"),
     )
-    stock = jax.vmap(lambda x, t: lane(lambda f, x, w: f(x @ w), x, t)[0], (None, 0))
+    stock = jax.vmap(lambda x, t: element(lambda f, x, w: f(x @ w), x, t)[0], (None, 0))
     close(run(ours, hidden, t), run(stock, hidden, t), *LOOSE)
 
 

@@ -18,7 +18,7 @@ from tests.helpers import close, equal, inf, mesh, nan, normal, pull, run, tempo
 pytestmark = [pytest.mark.usefixtures("quick_compile"), pytest.mark.oldest]
 
 X = np.float32([4, -1, 0, 9])
-SLOPES = np.float32([1 / 4, 0, 0, 1 / 6])
+DERIVATIVES = np.float32([1 / 4, 0, 0, 1 / 6])
 LOOSE = (1e-4, 1e-5)
 
 
@@ -97,7 +97,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 @pytest.mark.parametrize("sqrt", [jnp.sqrt, _custom_vjp_sqrt, _custom_jvp_sqrt])
 def test_it_sees_through_transforms_and_custom_rules(transform, sqrt):
-    close(_cured(lambda x: jnp.where(x > 0, transform(sqrt, x), 0).sum(), X), SLOPES)
+    close(_cured(lambda x: jnp.where(x > 0, transform(sqrt, x), 0).sum(), X), DERIVATIVES)
 
 
 @pytest.mark.full
@@ -106,9 +106,11 @@ def test_it_sees_through_transforms_and_custom_rules(transform, sqrt):
 def test_it_works_under_transforms(transform, outer):
     fun = partial(transform, guard(_root))
     close(outer(fun)(X), [2, 0, 0, 3])
-    close(outer(jax.grad(lambda x: fun(x).sum()))(X), SLOPES)
-    close(outer(partial(transform, lambda x: pull(guard(_root), x, g=1)[1]))(X)[1:], SLOPES[1:])
-    close(outer(lambda x: jax.jvp(fun, (x,), (x,))[1])(X), X * SLOPES)
+    close(outer(jax.grad(lambda x: fun(x).sum()))(X), DERIVATIVES)
+    close(
+        outer(partial(transform, lambda x: pull(guard(_root), x, g=1)[1]))(X)[1:], DERIVATIVES[1:]
+    )
+    close(outer(lambda x: jax.jvp(fun, (x,), (x,))[1])(X), X * DERIVATIVES)
 
 
 def test_both_branches_of_a_cond_under_vmap():
@@ -210,7 +212,7 @@ def test_any_arguments_results_and_closures():
     step = jax.grad(outer, (0, 1), has_aux=True)
     for run_step in (step, jax.jit(step, static_argnums=2)):
         with jax.checking_leaks():
-            close(run_step(X, 0.0, 4), ((3 * SLOPES, 3 * SLOPES.sum()), 2))
+            close(run_step(X, 0.0, 4), ((3 * DERIVATIVES, 3 * DERIVATIVES.sum()), 2))
 
 
 def test_an_equinox_model(rng):
@@ -252,11 +254,11 @@ def test_an_nnx_model_from_an_outer_trace_may_be_read():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
     found = jax.grad(lambda x: guard(lambda model, x: model(_root(x)).sum())(model, x))(X)
-    close(found, SLOPES * model.kernel[:, 0])
+    close(found, DERIVATIVES * model.kernel[:, 0])
 
 
 def _energy(scale, points, safe):
-    """Of all pairs of points, where the distance of a point from itself has no slope."""
+    """Of all pairs of points, where the distance of a point from itself has no derivative."""
     squares = ((points[:, None] - points) ** 2).sum(-1)
     others = ~jnp.eye(len(points), dtype=bool)
     r = jnp.sqrt(jnp.where(others, squares, 1) if safe else squares)
@@ -294,14 +296,14 @@ def test_our_ops_in_forward_mode():
     fun = guard(lambda x: jaxops.sigmoid(_root(x)).sum())
     with pytest.raises(TypeError, match="custom_vjp"):
         jax.jacfwd(fun)(X)
-    expected = SLOPES * jax.vmap(jax.grad(jax.nn.sigmoid))(_root(X))
+    expected = DERIVATIVES * jax.vmap(jax.grad(jax.nn.sigmoid))(_root(X))
     close(jax.jacfwd(jaxops.forward_mode(fun))(X), expected)
     close(jax.grad(jaxops.forward_mode(fun))(X), expected)
     safe = jax.jit(jax.hessian(lambda x: jax.nn.sigmoid(jaxops.safe_sqrt(x)).sum()))
     close(jax.hessian(fun)(X), safe(X))
 
 
-def test_lanes_share_what_they_share_without_it(rng):
+def test_batch_elements_share_what_they_share_without_it(rng):
     def layer(w, x):
         return _root(x @ jnp.tanh(w)).sum(), jnp.tanh(w)
 
@@ -370,7 +372,7 @@ def test_a_callback_runs_once():
         jax.debug.callback(seen.append, x, ordered=True)
         return _root(x).sum()
 
-    close(jax.jit(jax.grad(guard(loss)))(X), SLOPES)
+    close(jax.jit(jax.grad(guard(loss)))(X), DERIVATIVES)
     jax.effects_barrier()
     equal(tuple(seen), (X,))
 

@@ -41,7 +41,7 @@ def _on_devices(fun, x):
     return jax.shard_map(fun, mesh=mesh(i=2), in_specs=P("i"), out_specs=P("i"))(x)
 
 
-#: A zero that is computed meets an infinite slope. Beside each stands the limit from the right.
+#: A computed zero meets an infinite derivative. Beside each stands the limit from the right.
 LIMITS = {
     "a mixture": (lambda w: special.logsumexp(jnp.log(w) + SHIFT), WEIGHTS, [1, np.e**2]),
     "by our op": (lambda w: jaxops.logsumexp(jnp.log(w) + SHIFT), WEIGHTS, [1, np.e**2]),
@@ -179,7 +179,7 @@ def test_a_rule_may_pass_a_nan_on_by_a_zero():
     equal(jax.grad(guard(total))(np.float32([1, nan])), [1, nan])
 
 
-def test_each_lane_of_a_vmap_has_its_own_loss():
+def test_each_batch_element_of_a_vmap_has_its_own_loss():
     rows = np.float32([[0, 0], [0, nan]])
     equal(jax.jit(jax.vmap(jax.grad(guard(norm))))(rows), [[0, 0], [nan, nan]])
 

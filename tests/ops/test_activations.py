@@ -7,20 +7,20 @@ import jaxops
 from tests.helpers import close, equal, inf, run
 
 
-def test_the_sigmoids_slope_survives_saturation():
+def test_the_sigmoids_derivative_survives_saturation():
     close(jax.grad(jaxops.sigmoid)(jnp.bfloat16(7)), 9.1e-4, 4e-3, 0)
     close(jax.grad(jaxops.sigmoid)(20.0), 2.061e-9, 1e-4, 0)
 
 
 @pytest.mark.parametrize(
-    ("beta", "values", "slopes"),
+    ("beta", "values", "derivatives"),
     [(1, [0, inf], [0, 1]), (-2, [-inf, 0], [1, 0]), (0, [-inf, inf], [0.5, 0.5])],
 )
-def test_silu_has_its_limits(beta, values, slopes):
-    equal(run(lambda x: jaxops.silu(x, beta), [-inf, inf], g=1), (values, slopes))
+def test_silu_has_its_limits(beta, values, derivatives):
+    equal(run(lambda x: jaxops.silu(x, beta), [-inf, inf], g=1), (values, derivatives))
 
 
-def test_silu_corrects_the_sources_slope():
+def test_silu_corrects_the_sources_derivative():
     close(jax.grad(jaxops.silu)(1.0, 2.0), 1.09078)
     close(jax.grad(jaxops.silu)(1.0, 2.0, rule="source"), 0.98579)
 

@@ -18,7 +18,7 @@ def test_a_row_that_is_looked_up_often(half):
 @pytest.mark.parametrize(
     "look_up",
     [jaxops.embed, jax.vmap(jax.vmap(jax.jit(jaxops.embed), (None, 0)), (None, 0))],
-    ids=["at once", "in lanes"],
+    ids=["at once", "under vmap"],
 )
 def test_a_million_uses_of_a_row(look_up):
     ids = np.resize([3, 3, 3, 1], (1024, 1024))
@@ -28,7 +28,7 @@ def test_a_million_uses_of_a_row(look_up):
     close(grad, 0.1 * np.bincount(ids.ravel(), minlength=6), 1e-4)
 
 
-def test_many_uses_in_lanes_that_a_mesh_splits():
+def test_many_uses_under_a_vmap_that_a_mesh_splits():
     tables, ids = np.ones((4, 2), np.float32), np.ones((4, 2**16), np.int32)
     with jax.set_mesh(mesh("Explicit", data=4)):
         tables, ids = jax.device_put((tables, ids), jax.P("data"))

@@ -26,8 +26,8 @@ def test_xlogy_where_the_factor_is_zero():
 def test_power_at_its_edges():
     x, y = [0, 0, 0, 0, -2, 1e-30, inf, inf], [0, 1, 2, -1, 3, 2, 0.25, -1]
     value = [1, 0, 0, inf, -8, 0, inf, 0]
-    slopes = [0, 1, 0, -inf, 12, 2e-30, 0, 0], [0, 0, 0, 0, nan, 0, inf, 0]
-    close(run(jaxops.power, x, y, g=1), (value, *slopes), 1e-6, 0)
+    derivatives = [0, 1, 0, -inf, 12, 2e-30, 0, 0], [0, 0, 0, 0, nan, 0, inf, 0]
+    close(run(jaxops.power, x, y, g=1), (value, *derivatives), 1e-6, 0)
 
 
 def test_a_negative_base_with_a_plain_exponent_raises_no_alarm():
@@ -78,8 +78,8 @@ def test_a_gradient_that_no_one_asked_for_does_not_alarm_debug_nans():
 )
 def test_log_diff_exp_of_close_and_distant_arguments(a, b):
     expected = exactly(lambda a, b: mp.log(mp.exp(a[0]) - mp.exp(b[0])), [a], [b])
-    y, *slopes = run(jaxops.log_diff_exp, [a], [b], g=1)
-    close((y[0], *slopes), expected, 5e-7, 0)
+    y, *derivatives = run(jaxops.log_diff_exp, [a], [b], g=1)
+    close((y[0], *derivatives), expected, 5e-7, 0)
 
 
 def test_log_diff_exp_at_the_ends():

@@ -27,7 +27,7 @@ def _checked_backward(g: Array, _: None, rows: Array, inside: Array) -> tuple[Ar
 
 
 # The rule covers the rows, and JAX transposes their lookup. A rule for the whole would form a
-# gradient of the table in every lane of a `vmap`.
+# gradient of the table for every batch element of a `vmap`.
 _checked = differentiable(_checked_value, _checked_backward, reads_all=True)
 
 

@@ -246,7 +246,7 @@ def test_batch_elements_do_not_copy_the_set_that_they_share(rng, metric):
 
 @pytest.mark.full
 @pytest.mark.oldest
-def test_lanes_of_the_second_set_do_not_copy_the_first(rng):
+def test_vmap_of_the_second_set_does_not_copy_the_first(rng):
     mapped = jax.vmap(jaxops.cdist, (None, 0))
     a, b = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((40_000, 96), (128, 2, 96)))
     copies = 128 * a.size * 4

@@ -25,7 +25,7 @@ def _matern_5_2(r, scale):
     return (1 + 5**0.5 * r / scale + 5 * r**2 / (3 * scale**2)) * jnp.exp(-(5**0.5) * r / scale)
 
 
-#: Each with its slope over the distance, in a form that does not cancel.
+#: Each with its derivative over the distance, in a form that does not cancel.
 KERNELS = {
     "3/2": (_matern_3_2, lambda r, s: -3 / s**2 * jnp.exp(-(3**0.5) * r / s)),
     "5/2": (
@@ -35,7 +35,7 @@ KERNELS = {
 }
 
 
-def _with_slopes_by_the_scale(fun):
+def _with_derivatives_by_the_scale(fun):
     def both(r, scale):
         return jnp.stack(jax.jvp(partial(fun, r), (scale,), (scale,)))
 
@@ -58,7 +58,7 @@ def test_matern_at_every_distance_and_scale(kernel, quotient):
         q = quotient(r, scale)
         return jnp.stack([q, q + r * jax.grad(quotient)(r, scale), q])
 
-    ours, exact = _with_slopes_by_the_scale(ours), _with_slopes_by_the_scale(exact)
+    ours, exact = _with_derivatives_by_the_scale(ours), _with_derivatives_by_the_scale(exact)
     for scale in np.float32([1e-6, 3e-5, 0.013, 0.7, 1, 41, 1e6]):
         r = np.float32(DISTANCES * scale)
         with jax.enable_x64(True):
@@ -94,7 +94,7 @@ def test_rodrigues_at_every_angle():
 
 
 @pytest.mark.parametrize(
-    ("fun", "slopes"),
+    ("fun", "derivatives"),
     [
         (lambda r: r, [0, 500, 0.25]),
         (lambda r: jnp.exp(-r), [0, -500 * np.exp(-1e-3), -np.exp(-2) / 4]),
@@ -104,10 +104,10 @@ def test_rodrigues_at_every_angle():
         (lambda r: 1 / r, [0, -5e8, -1 / 16]),
         (lambda r: 1 - (1 + r) * jnp.exp(-r), np.exp([0, -1e-3, -2]) / 2),
     ],
-    ids=["norm", "slope", "kink", "cut-off", "cube", "pole", "cancelling"],
+    ids=["norm", "derivative", "kink", "cut-off", "cube", "pole", "cancelling"],
 )
-def test_awkward_functions(fun, slopes):
-    close(run(partial(radial, fun), [0, 1e-6, 4], g=1)[1], slopes, 2e-5, 0)
+def test_awkward_functions(fun, derivatives):
+    close(run(partial(radial, fun), [0, 1e-6, 4], g=1)[1], derivatives, 2e-5, 0)
 
 
 def _well(r, centre):
@@ -161,11 +161,11 @@ def test_narrow_features_have_their_second_derivatives(name):
 
 
 def test_the_flank_of_a_narrow_well():
-    slope = jax.jit(jax.grad(lambda r: radial(partial(_well, centre=0.65), r * r)))(0.655)
-    close(slope, -100 * np.exp(-0.25), 1e-4)
+    derivative = jax.jit(jax.grad(lambda r: radial(partial(_well, centre=0.65), r * r)))(0.655)
+    close(derivative, -100 * np.exp(-0.25), 1e-4)
 
 
-def test_a_slope_at_zero_behaves_as_in_l2_norm():
+def test_a_derivative_at_zero_behaves_as_in_l2_norm():
     for derivative in (jax.grad, jax.hessian):
         ours = derivative(lambda x: radial(lambda r: r, x @ x))
         equal(jax.jit(ours)(jnp.zeros(2)), derivative(jaxops.l2_norm)(jnp.zeros(2)))

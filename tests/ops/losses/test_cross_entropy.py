@@ -152,6 +152,6 @@ def test_ignore_index_is_compared_exactly(loss, traced, labels, ignored, second)
 def test_large_terms_overflow_only_if_the_loss_does(loss):
     lowest = float(np.finfo(np.float32).min)
     found = run(partial(loss, label_smoothing=0.1), [0, 1, lowest, lowest], g=1)
-    slope = special.softmax([0, 1, lowest, lowest]) - [0.925, 0.025, 0.025, 0.025]
-    close(found, (-0.05 * lowest, slope))
+    derivative = special.softmax([0, 1, lowest, lowest]) - [0.925, 0.025, 0.025, 0.025]
+    close(found, (-0.05 * lowest, derivative))
     close(loss(np.float32([1e20, 0, 0, 0]), z_loss=1e-4), 1e36)

@@ -46,11 +46,11 @@ def test_the_divergence_of_close_distributions():
         ([0, -1, -2], [0, -1, -3e38]),
     ],
 )
-def test_value_and_slopes_keep_their_digits_at_any_distance(a, b):
+def test_value_and_derivatives_keep_their_digits_at_any_distance(a, b):
     y, *grads = run(jaxops.softmax_kl_divergence, a, b, g=1)
-    exact, *slopes = exactly(_kl, a, b)
+    exact, *derivatives = exactly(_kl, a, b)
     close(y, exact, 1e-5, 0)
-    for found, right in zip(grads, slopes, strict=True):
+    for found, right in zip(grads, derivatives, strict=True):
         close(found, right, 0, 1e-5 * np.abs(right).max())
 
 
@@ -110,9 +110,9 @@ def test_js_of_disjoint_and_masked_classes():
 )
 def test_js_keeps_its_digits_at_any_beta(a, b, beta):
     y, *grads = run(partial(jaxops.softmax_js_divergence, beta=beta), a, b, g=1)
-    exact, *slopes = exactly(partial(js_divergence, beta=beta), a, b)
+    exact, *derivatives = exactly(partial(js_divergence, beta=beta), a, b)
     close(y, exact, 1e-5, 0)
-    for found, right in zip(grads, slopes, strict=True):
+    for found, right in zip(grads, derivatives, strict=True):
         close(found, right, 0, 1e-5 * np.abs(right).max())
 
 
@@ -131,6 +131,6 @@ def test_beta_lies_strictly_between_0_and_1(beta):
     assert np.isnan(jax.jit(lambda x: js(beta=x))(beta))
 
 
-def test_the_slopes_of_an_infinite_divergence():
+def test_the_derivatives_of_an_infinite_divergence():
     found = run(jaxops.softmax_kl_divergence, [0, 0], [0, -inf], g=1)
     equal(found, (inf, [-inf, inf], [0.5, -0.5]))

@@ -38,8 +38,8 @@ def _exactly(fun, a):
 
     with mp.workdps(60):
         a, step = mp.matrix(f64(a)), mp.matrix(G + G.T) * mp.mpf(10) ** -25 / 2
-        slope = (value(a + step) - value(a - step)) * mp.mpf(10) ** 25 / 2
-        return tuple(np.array(x.tolist(), float) for x in (value(a), slope))
+        derivative = (value(a + step) - value(a - step)) * mp.mpf(10) ** 25 / 2
+        return tuple(np.array(x.tolist(), float) for x in (value(a), derivative))
 
 
 FUNCTIONS = {
@@ -101,8 +101,8 @@ def test_a_step_between_eigenvalues_of_which_one_is_near_a_minimum():
 
 def test_a_function_that_cancels_near_its_maximum():
     values = np.float32([[1e-4, 2e-4], [1e-5, 4e-5], [1e-6, 8e-6]])
-    slope = jax.grad(lambda a: 2 * matrix_function(lambda x: jnp.cos(x) - 1, a)[:, 0, 1].sum())
-    da = jax.jit(slope)(values[:, None] * np.eye(2))
+    derivative = jax.grad(lambda a: 2 * matrix_function(lambda x: jnp.cos(x) - 1, a)[:, 0, 1].sum())
+    da = jax.jit(derivative)(values[:, None] * np.eye(2))
     close(da[:, 0, 1], -np.sin(f64(values).mean(1)), 1e-4, 0)
 
 
@@ -121,11 +121,11 @@ def _shrink(x, size):
     ids=["kink", "dead zone", "steps", "cancelling"],
 )
 def test_the_gradient_does_not_depend_on_the_scale(fun, values, expected):
-    def slope(size):
+    def derivative(size):
         a = size * np.diag(np.float32(values))
         return 2 * jax.grad(lambda a: matrix_function(lambda x: fun(x, size), a)[0, 1])(a)[0, 1]
 
-    close(jax.jit(jax.vmap(slope))(np.float32([1e-12, 1e-6, 1, 1e6])), [expected] * 4)
+    close(jax.jit(jax.vmap(derivative))(np.float32([1e-12, 1e-6, 1, 1e6])), [expected] * 4)
 
 
 def test_a_matrix_that_is_not_symmetric():

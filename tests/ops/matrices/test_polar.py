@@ -73,8 +73,8 @@ def test_the_nearest_rotation(values):
     a, g = _with_values(values, 3, 3), np.arange(9.0).reshape(3, 3)
     y, vjp = jax.vjp(partial(polar, proper=True), a)
     steps = 1e-6 * np.eye(9).reshape(9, 3, 3)
-    slopes = [np.vdot(g, kabsch(a + step) - kabsch(a - step)) / 2e-6 for step in steps]
-    close((y, vjp(np.float32(g))[0]), (kabsch(f64(a)), np.reshape(slopes, (3, 3))), 1e-4, 1e-5)
+    derivatives = [np.vdot(g, kabsch(a + step) - kabsch(a - step)) / 2e-6 for step in steps]
+    close((y, vjp(np.float32(g))[0]), (kabsch(f64(a)), np.reshape(derivatives, (3, 3))), 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize(

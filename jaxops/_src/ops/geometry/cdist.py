@@ -72,8 +72,8 @@ def _by_closeness(close: Array, a: Array, b: Array, *ways: Callable[[], _Result]
 def _repair(fix: Callable[..., Any], total: Any, b: Array, *rows: Array) -> tuple[Any, Array]:
     """`fix(total, *rows)`, which adds to the total and gives a row for each point of `a = rows[0]`.
 
-    It forms N × D differences. Where the lanes of a `vmap` share `a`, each lane would hold as much
-    as all of `a`, so the points take turns, in blocks that are no larger than a lane's result.
+    It forms N × D differences. Where the batch elements of a `vmap` share `a`, each would hold as
+    much as all of `a`. So the points take turns, in blocks no larger than one element's result.
     """
     points, (others, features) = rows[0].shape[-2], b.shape[-2:]
     if not is_static(points, others) or features <= others:
@@ -234,8 +234,8 @@ def cdist(a: ArrayLike, b: ArrayLike | None = None, *, metric: _Metric = "euclid
     share of the points' distance from their mean: about 5% with 16 features, 25% with 512, and 50%
     with 8192.
     `"cityblock"` always takes that loop, except on a GPU, whose compiler sums the differences
-    without storing them. Under `vmap`, all lanes take the slowest lane's way, and each forms its
-    own gradient of a set that they share. Batch axes avoid that.
+    without storing them. Under `vmap`, all batch elements take the path of the slowest, and each
+    forms its own gradient of a set that they share. Leading axes in `a` and `b` avoid that.
 
     Second derivatives need no N × M × D array either, but four to seven times the memory of the
     gradient: 125 MiB instead of 30, for two sets of 1024 points with 512 features.

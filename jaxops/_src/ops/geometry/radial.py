@@ -51,7 +51,7 @@ class _Probe(NamedTuple):
     """Up to here it looks like a polynomial. This is 0 if it is not smooth at 0."""
     rounding: Array
     """A bound on the absolute error that cancellation leaves in its derivative there."""
-    is_sloped: Array
+    has_linear_term: Array
     """Whether its derivative at 0 is more than that."""
 
 
@@ -65,7 +65,7 @@ def _probe(fun: Unary, squared: Array) -> _Probe:
     radii = np.exp2(np.arange(limits.minexp // 3, limits.maxexp // 3)).astype(dtype)
     origin = false_like(squared).astype(dtype)  # which varies as `squared` does on a mesh
     points = origin + (radii[:, None] * _NODES).astype(dtype)
-    slopes, curvatures = each(jax.value_and_grad(jax.grad(fun)), points)
+    derivatives, curvatures = each(jax.value_and_grad(jax.grad(fun)), points)
     sums = (curvatures[:, None] * np.r_[_RULES, _STEPS][None].astype(dtype)).sum(2)
 
     allowed = math.sqrt(limits.eps) * jnp.abs(curvatures).max(1) + limits.tiny
@@ -77,11 +77,13 @@ def _probe(fun: Unary, squared: Array) -> _Probe:
 
     # Cancellation spoils the rise from the smallest radius on, until the rise outgrows it. A misfit
     # that starts later belongs to the function, as the kinks of an interpolated table do.
-    misfits = jnp.abs(jnp.diff(slopes[:, 2:]) / radii[:, None] - sums[:, 2:]).max(1)
+    misfits = jnp.abs(jnp.diff(derivatives[:, 2:]) / radii[:, None] - sums[:, 2:]).max(1)
     is_spoiled = jnp.cumsum(~fits | (misfits <= allowed / 4)) == 0
     rounding = 16 * jnp.where(is_spoiled, radii * misfits, 0).max()
     rounding = jnp.minimum(rounding, jnp.where(fits, radii * allowed, 0).max()) + limits.tiny
-    return _Probe(jnp.where(fits, radii, 0).max(), rounding, ~(jnp.abs(slopes[0, 0]) <= rounding))
+    return _Probe(
+        jnp.where(fits, radii, 0).max(), rounding, ~(jnp.abs(derivatives[0, 0]) <= rounding)
+    )
 
 
 def _coefficients(fun: Unary, radius: Array, probes: Sequence[_Probe]) -> list[Array]:
@@ -100,8 +102,8 @@ def _coefficients(fun: Unary, radius: Array, probes: Sequence[_Probe]) -> list[A
     cubic, *higher = (jnp.asarray(_FIT, radius.dtype) * third[None]).sum(1)
     is_cubic = jnp.abs(third[0]) > math.sqrt(jnp.finfo(third.dtype).eps) * jnp.abs(third).max()
     cubic -= jnp.where(is_cubic, 0, lax.stop_gradient(cubic))
-    linear = first[0] - jnp.where(probes[0].is_sloped, 0, lax.stop_gradient(first[0]))
-    linear = jnp.where(probes[0].is_sloped | probes[-1].is_sloped, linear, 0)
+    linear = first[0] - jnp.where(probes[0].has_linear_term, 0, lax.stop_gradient(first[0]))
+    linear = jnp.where(probes[0].has_linear_term | probes[-1].has_linear_term, linear, 0)
     found = [jnp.zeros_like(radius), linear, second[0] / 2, cubic, *higher]
     return [jnp.where((probes[0].radius > 0) & jnp.isfinite(x), x, 0) for x in found]
 
@@ -135,7 +137,7 @@ def _by_square(fun: Function, closure: Closure, squared: Array) -> Array:
     agrees = _agree(linear / unit + r * even, plain, probe.rounding)
     near = _is_near(squared, probe.radius, agrees)
     quotient = jnp.where(near, linear / unit, plain) / r + jnp.where(near, even, 0)
-    return jnp.where(probe.is_sloped & (squared == 0), 0, quotient / 2)
+    return jnp.where(probe.has_linear_term & (squared == 0), 0, quotient / 2)
 
 
 def _agrees_twice(fun: Unary, c: Sequence[Array], unit: Array, rounding: Array, r: Array) -> Array:
@@ -166,7 +168,7 @@ def _stand_in(fun: Function, closure: Closure, squared: Array) -> Array:
     near = _is_near(constant, radius, reduce(jnp.logical_and, agreements))
 
     def series(squared: Array) -> Array:
-        inside = jnp.where(near & ~(probes[0].is_sloped & (squared == 0)), squared, 0)
+        inside = jnp.where(near & ~(probes[0].has_linear_term & (squared == 0)), squared, 0)
         square, u = inside / unit**2, safe_sqrt(inside) / unit
         return polynomial(c[6::-2], square) + u * polynomial(c[7::-2], square)
 
