@@ -42,13 +42,17 @@ def _refuses(op, name, error=(TypeError, ValueError)):
 
 
 @pytest.mark.full
-@for_each(lambda op: op.name not in PYTREES)
-@by_default(_checks_its_own_arguments)
-def test_lists_and_python_scalars(op):
-    y = op({name: x.tolist() for name, x in op.inputs().items()})
-    assert isinstance(y, jax.Array)
-    assert y.dtype == np.float32
-    close(y, op.expected[0])
+@for_each_group(default=_checks_its_own_arguments)
+def test_lists_and_python_scalars(ops):
+    def with_lists(op, _):
+        y = op({name: x.tolist() for name, x in op.inputs().items()})
+        assert isinstance(y, jax.Array)
+        return y
+
+    for op, y in in_one_program(with_lists, [op for op in ops if op.name not in PYTREES]).items():
+        with naming(op):
+            assert y.dtype == np.float32
+            close(y, op.expected[0])
 
 
 @pytest.mark.full

@@ -170,13 +170,13 @@ def _of_any_batch(op):
     return {k: jax.ShapeDtypeStruct(shape(op.axes(k), b=b), np.float32) for k in op.args}
 
 
-@for_each(lambda op: op.follows)
+@for_each(lambda op: not op.leads)
 def test_a_symbolic_batch_can_be_traced(op):
     args = _of_any_batch(op)
     assert jax.eval_shape(partial(pull, op), args)[1][op.data].shape == args[op.data].shape
 
 
-@for_each_group(default=lambda op: not op.follows)
+@for_each_group(default=lambda op: op.leads)
 def test_export_with_a_symbolic_batch(ops):
     def exported(op, args):
         step = jax.jit(partial(pull, op))

@@ -16,6 +16,7 @@ from tests.helpers import (
     js_divergence,
     log_softmax,
     normal,
+    pull,
     run,
 )
 
@@ -99,21 +100,19 @@ def test_js_of_disjoint_and_masked_classes():
 
 @pytest.mark.full
 @pytest.mark.parametrize("beta", [2.0**-16, 0.1, 0.5, 0.75, 1 - 2.0**-16])
-@pytest.mark.parametrize(
-    ("a", "b"),
-    [
+def test_js_keeps_its_digits_at_any_beta(beta):
+    step = jax.jit(partial(pull, partial(jaxops.softmax_js_divergence, beta=beta), g=1))
+    for a, b in [
         ([0, 1, -130], [1, 0, -140]),
         ([1, 2, 3, 4], [1, 2 + 2**-22, 3, 4]),
         ([0, 0.9, 2], [0, 2, 1.1]),
         ([0, -50, 3], [-60, 1, 2]),
-    ],
-)
-def test_js_keeps_its_digits_at_any_beta(a, b, beta):
-    y, *grads = run(partial(jaxops.softmax_js_divergence, beta=beta), a, b, g=1)
-    exact, *derivatives = exactly(partial(js_divergence, beta=beta), a, b)
-    close(y, exact, 1e-5, 0)
-    for found, right in zip(grads, derivatives, strict=True):
-        close(found, right, 0, 1e-5 * np.abs(right).max())
+    ]:
+        y, *grads = step(np.float32(a), np.float32(b))
+        exact, *derivatives = exactly(partial(js_divergence, beta=beta), a, b)
+        close(y, exact, 1e-5, 0)
+        for found, right in zip(grads, derivatives, strict=True):
+            close(found, right, 0, 1e-5 * np.abs(right).max())
 
 
 def test_js_of_disjoint_classes_is_the_entropy_of_beta():
