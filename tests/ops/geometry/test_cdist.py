@@ -184,7 +184,7 @@ def test_the_products_vouch_only_for_what_they_get_right(rng, features, kind):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("features", [1, 2, 4, 5, 64])
+@pytest.mark.parametrize("features", [1, 2, 4, pytest.param(5, marks=pytest.mark.oldest), 8, 64])
 def test_the_pull_of_thousands_of_equal_neighbours(features):
     """Two far clusters, each pulled only from within: long sums of equal terms that cancel."""
     a, b = (np.repeat([x, -x], n)[:, None] for x, n in ((1.3, 32), (1.345, 20_000)))

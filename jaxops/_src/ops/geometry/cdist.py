@@ -25,7 +25,7 @@ from jaxops._src.ops.geometry.directions import normalize
 _Metric = Literal["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
 _REPAIRS = 4  # close pairs for each point of `a` that are redone one by one, before all pairs are
-_THIN = 4  # up to so many features, a product over the points is summed in one long, lossy sequence
+_THIN = 4  # up to so many features, the backward pass sums differences and takes no product
 
 _Result = TypeVar("_Result")
 
