@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 
 from jaxops._src.core.dtypes import is_key, widen
 
@@ -61,3 +62,10 @@ def false_like(x: Array) -> Array:
     """A scalar `False` that transforms take to depend on `x`, and the compiler does not."""
     x = jax.random.key_data(x) if is_key(x) else x
     return lax.slice_in_dim(lax.expand_dims(x, [0]), 0, 0).any()
+
+
+def padded_to_width(x: Array, width: int) -> Array:
+    """`x`, with zeros after its last column until it has at least `width`."""
+    if x.shape[-1] == width:
+        return x
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, max_dim(0, width - x.shape[-1]))])

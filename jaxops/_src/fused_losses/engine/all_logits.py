@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.core.arrays import masked
+from jaxops._src.core.arrays import masked, padded_to_width
 from jaxops._src.core.dtypes import DType
 from jaxops._src.core.rule import differentiable
 from jaxops._src.fused_losses.engine.loops import zeros
@@ -22,7 +22,6 @@ from jaxops._src.fused_losses.engine.operands import (
     Operands,
     Params,
     nones,
-    padded_to_width,
     zero_rows,
 )
 from jaxops._src.fused_losses.engine.tile import Tile, plain_product

@@ -11,7 +11,8 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._src.fused_losses.engine.operands import Operands, Params, padded_to_width
+from jaxops._src.core.arrays import padded_to_width
+from jaxops._src.fused_losses.engine.operands import Operands, Params
 from jaxops._src.fused_losses.engine.tile import ScaledDerivatives, Tile
 
 T = TypeVar("T")

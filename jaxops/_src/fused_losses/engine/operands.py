@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._src.core.arrays import padded_to_width
 from jaxops._src.core.dtypes import DType, wide_type
 
 T = TypeVar("T")
@@ -105,13 +106,6 @@ class Operands(NamedTuple, Generic[Params]):
 def nones(tree: T) -> T:
     """The same tree, with `None` in the place of each array."""
     return jax.tree.map(lambda _: None, tree)
-
-
-def padded_to_width(x: Array, width: int) -> Array:
-    """`x`, with zeros after its last column until it has at least `width`."""
-    if x.shape[-1] == width:
-        return x
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, max(0, width - x.shape[-1]))])
 
 
 def zero_rows(tree: T, where: Array | None) -> T:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._src.core.arrays import masked, one_or_nan
+from jaxops._src.core.arrays import masked, one_or_nan, padded_to_width
 from jaxops._src.core.batching import max_over_batch
 from jaxops._src.core.dtypes import DType, float_type, wide_type
 from jaxops._src.core.rule import chain
@@ -17,7 +17,6 @@ from jaxops._src.fused_losses.engine.operands import (
     Operands,
     Params,
     TokenArrays,
-    padded_to_width,
 )
 from jaxops._src.numerics import platform
 from jaxops._src.numerics.guarded import safe_div

@@ -4,8 +4,8 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import max_dim
 
+from jaxops._src.core.arrays import padded_to_width
 from jaxops._src.core.batching import pooled_if_shared
 from jaxops._src.numerics.lengths import power_of_two
 
@@ -16,7 +16,7 @@ _TOLERANCE = 1e-5  # of a squared distance in float32; other dtypes get as many 
 # The backward loses the digits by which a distance lies below the points' own from the middle.
 _CLOSE = 1 / 64
 _RUN = 256  # features in one product of remainders, which a device may sum in sequence
-_COLUMNS = 16  # the fewest in a product over the points
+_COLUMNS = 16  # the fewest in the product that sums over the points of `b`
 
 
 def _pairwise(a: Array, b: Array) -> tuple[Array, Array]:
@@ -97,10 +97,8 @@ def sum_over_pairs(weights: Array, a: Array, b: Array) -> tuple[Array, Array]:
     """`Σ weights·(a - b)` over the points of `b`, and its negative over those of `a`."""
     a, b = _centered(a, b)
     # With up to 8 columns, the XLA:CPU of JAX 0.10 and 0.11 would sum all of `b` in one sequence.
-    features = b.shape[-1]
-    padded = jnp.pad(b, [(0, 0)] * (b.ndim - 1) + [(0, max_dim(_COLUMNS - features, 0))])
-    pulls = _product("...nm,...md->...nd", weights, padded)[..., :features]
+    pulls = _product("...nm,...md->...nd", weights, padded_to_width(b, _COLUMNS))
     return (
-        weights.sum(-1)[..., None] * a - pulls,
+        weights.sum(-1)[..., None] * a - pulls[..., : b.shape[-1]],
         weights.sum(-2)[..., None] * b - _product("...nm,...nd->...md", weights, a),
     )
